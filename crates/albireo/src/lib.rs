@@ -1,0 +1,1 @@
+//! A PostgreSQL-compatible hybrid row/column database.

@@ -1,0 +1,1 @@
+//! Lowering of plans to DataFusion, and our own column operators.

@@ -1,0 +1,1 @@
+//! The master: membership, timestamps and the route table.

@@ -1,0 +1,1 @@
+//! The column copy: tail, segments, delete marks and statistics.

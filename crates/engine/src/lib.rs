@@ -1,0 +1,1 @@
+//! Sessions, DDL, the row executor, system catalogs and COPY.

@@ -1,0 +1,1 @@
+//! Typed expressions and the one registry of operators, casts, functions and aggregates.

@@ -1,0 +1,1 @@
+//! The shard server: state machine, lock table and commit.

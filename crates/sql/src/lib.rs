@@ -1,0 +1,1 @@
+//! Parser dialect, binder, optimizer and the typed plan.

@@ -1,0 +1,1 @@
+//! Disk stores: versioned rows, index families and garbage collection.

@@ -1,0 +1,1 @@
+//! The client side of a transaction: snapshot, write buffer, routing and commit.
