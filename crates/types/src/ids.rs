@@ -1,0 +1,54 @@
+//! Identifiers and timestamps that cross crates, each with a type of its own.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// PostgreSQL's object identifier.
+pub type Oid = u32;
+
+macro_rules! identifier {
+    ($(#[$doc:meta])* $name:ident($integer:ty)) => {
+        $(#[$doc])*
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+        )]
+        pub struct $name(pub $integer);
+
+        impl $name {
+            pub const MIN: Self = Self(<$integer>::MIN);
+            pub const MAX: Self = Self(<$integer>::MAX);
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    };
+}
+
+identifier! {
+    /// One table's rows or one index's entries. TRUNCATE and rewrites take a new one.
+    StorageId(u64)
+}
+identifier! {
+    /// A key space with one sharding rule.
+    DataspaceId(u32)
+}
+identifier! {
+    /// A contiguous slice of a dataspace, and its Raft group.
+    ShardId(u64)
+}
+identifier! {
+    /// A member of the cluster.
+    NodeId(u64)
+}
+identifier! {
+    /// A column's position in stored rows. A table never uses one twice.
+    ColumnId(u16)
+}
+identifier! {
+    /// The time of a commit or snapshot, in nanoseconds since the Unix epoch.
+    CommitTs(u64)
+}
