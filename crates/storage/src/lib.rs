@@ -1,1 +1,42 @@
 //! Disk stores: versioned rows, index families and garbage collection.
+//!
+//! A [`Store`] is one RocksDB that holds opaque keys and values, grouped into [`Keyspace`]s. It knows neither SQL nor
+//! Raft, but it counts on a log above it: its own write-ahead log is off, so after a crash it comes back as of its
+//! last flush. All families flush together, so that state is always a prefix of the [`Batch`]es written.
+//!
+//! The newest version of a key lies under the bare key, and superseded versions lie in a history family:
+//!
+//! ```text
+//! rows or an index   key                  ->  created, value or tombstone
+//! history            key, newest first    ->  superseded, created, value or tombstone
+//! metadata           owner, key           ->  anything, unversioned
+//! ```
+//!
+//! A reader takes the newest version, and turns to the history only if that is too new. It needs no RocksDB snapshot:
+//! a version enters the history no later than it leaves the bare key, and stays until the horizon passes it.
+
+mod batch;
+mod clock;
+mod disk;
+mod entries;
+mod families;
+mod garbage;
+mod keyspace;
+mod load;
+mod read;
+mod record;
+mod store;
+#[cfg(test)]
+mod tests;
+mod volatile_disk;
+
+pub use batch::Batch;
+pub use clock::{Clock, SystemClock};
+pub use disk::{Disk, DiskFile, SystemDisk};
+pub use entries::Entries;
+pub use garbage::HorizonPin;
+pub use keyspace::{KeyRange, Keyspace, KeyspaceKind};
+pub use load::{LoadId, StagedChunk};
+pub use read::{CommittedChange, Newest, Version};
+pub use store::{Metadata, Store, StoreSettings, stop_node};
+pub use volatile_disk::VolatileDisk;
