@@ -8,6 +8,7 @@ mod reader;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
 pub use builder::{Builder, DoesNotFit};
 pub use reader::Reader;
@@ -17,8 +18,8 @@ use crate::{Error, Kind, Result, Type, Value};
 const DECIMAL64_DIGITS: u8 = 18;
 const DECIMAL128_DIGITS: u8 = 38;
 
-/// How values lie in an array.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// How values lie in an array. Segments store this, so new variants go last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Layout {
     Bool,
     /// Also `"char"`.

@@ -99,6 +99,10 @@ impl<'a> Parser<'a> {
                 let message = "upper bound cannot be less than lower bound";
                 return Err(Error::new(SqlState::ARRAY_SUBSCRIPT_ERROR, message));
             }
+            if upper == i32::MAX {
+                let message = format!("array upper bound is too large: {upper}");
+                return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+            }
             let length = upper.saturating_sub(lower).saturating_add(1);
             dimensions.push(Dimension { lower, length });
         }
