@@ -1,0 +1,279 @@
+//! The thread that turns all waiting records into one write and one `fdatasync`.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use bytes::Bytes;
+use openraft::storage::IOFlushed;
+use parking_lot::{Condvar, Mutex};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+
+use super::LogSettings;
+use super::files::{ActiveSegment, Chore, Janitor, Location, Segments};
+use super::format::{EntryId, FRAME_HEADER_BYTES, GroupState, Record};
+use super::group_log::GroupIndex;
+use super::recovery::Recovered;
+use crate::GroupId;
+use crate::config::Types;
+
+/// A frame takes no further record once it has this size, which bounds the writer's buffer.
+const FULL_FRAME_BYTES: usize = 8 << 20;
+
+/// A frame of this size pays for the growth of its file many times over, so a bulk load is not
+/// made to write every segment twice, first as zeros.
+const BULK_FRAME_BYTES: usize = 256 << 10;
+
+pub(super) enum Job {
+    Command {
+        group: GroupId,
+        id: EntryId,
+        bytes: Bytes,
+        /// Is told where the command lies.
+        index: Arc<Mutex<GroupIndex>>,
+    },
+    Record(GroupId, Record),
+    State {
+        group: GroupId,
+        state: GroupState,
+        /// Once this record is durable, the group needs no older segment.
+        oldest_segment: u64,
+    },
+    /// Is completed when all that was queued before it is durable.
+    Report(IOFlushed<Types>),
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    waiting: Mutex<Waiting>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    jobs: VecDeque<Job>,
+    closed: bool,
+}
+
+impl Queue {
+    pub fn push(&self, jobs: impl IntoIterator<Item = Job>) -> io::Result<()> {
+        let mut waiting = self.waiting.lock();
+        if waiting.closed {
+            return Err(io::Error::other("the log is closed"));
+        }
+        waiting.jobs.extend(jobs);
+        drop(waiting);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    pub fn close(&self) {
+        self.waiting.lock().closed = true;
+        self.changed.notify_one();
+    }
+
+    /// Adds the queued jobs to `jobs`, waiting for some if there are none. False once closed and empty.
+    fn take(&self, jobs: &mut VecDeque<Job>) -> bool {
+        let mut waiting = self.waiting.lock();
+        while jobs.is_empty() && waiting.jobs.is_empty() && !waiting.closed {
+            self.changed.wait(&mut waiting);
+        }
+        jobs.append(&mut waiting.jobs);
+        !jobs.is_empty()
+    }
+}
+
+type Reports = (Vec<IOFlushed<Types>>, Option<Arc<io::Error>>);
+
+pub(super) struct Writer {
+    segments: Arc<Segments>,
+    settings: LogSettings,
+    active: ActiveSegment,
+    janitor: Janitor,
+    spare_requested: bool,
+    /// The oldest segment that each group needs, by what has been written.
+    needed: HashMap<GroupId, u64>,
+    deleted_below: u64,
+    bytes_since_checkpoint: u64,
+    checkpoint_due: Arc<Notify>,
+    frame: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(
+        segments: Arc<Segments>,
+        recovered: &Recovered,
+        settings: LogSettings,
+        checkpoint_due: Arc<Notify>,
+    ) -> io::Result<Writer> {
+        Ok(Writer {
+            // A new segment leaves the remains of a torn frame behind for good.
+            active: segments.start(recovered.end)?,
+            janitor: Janitor::spawn(segments.clone())?,
+            segments,
+            settings,
+            spare_requested: false,
+            needed: recovered.needed.clone(),
+            deleted_below: 0,
+            bytes_since_checkpoint: recovered.unpurged_bytes,
+            checkpoint_due,
+            frame: Vec::new(),
+        })
+    }
+
+    pub fn spawn(
+        self,
+        queue: Arc<Queue>,
+        runtime: &Handle,
+    ) -> io::Result<JoinHandle<io::Result<()>>> {
+        let (reports, finished) = mpsc::unbounded_channel();
+        runtime.spawn(deliver_reports(finished));
+        std::thread::Builder::new()
+            .name("raft-log".into())
+            .spawn(move || self.run(&queue, &reports))
+    }
+
+    fn run(mut self, queue: &Queue, finished: &mpsc::UnboundedSender<Reports>) -> io::Result<()> {
+        let mut jobs = VecDeque::new();
+        // After a failed write or sync nothing is known of the file, so the failure is final.
+        let mut failure = None;
+        while queue.take(&mut jobs) {
+            let mut reports = Vec::new();
+            if failure.is_none() {
+                failure = self
+                    .write_frame(&mut jobs, &mut reports)
+                    .err()
+                    .map(Arc::new);
+            }
+            if failure.is_some() {
+                reports.extend(jobs.drain(..).filter_map(|job| match job {
+                    Job::Report(report) => Some(report),
+                    _ => None,
+                }));
+            }
+            // The runtime is gone only when nobody waits any more.
+            let _ = finished.send((reports, failure.clone()));
+        }
+        let result = match failure {
+            Some(error) => Err(io::Error::new(error.kind(), error)),
+            // After an empty frame, damage to the last real one cannot be taken for a torn write.
+            None => self.write_frame(&mut jobs, &mut Vec::new()),
+        };
+        result.and(self.janitor.finish())
+    }
+
+    fn write_frame(
+        &mut self,
+        jobs: &mut VecDeque<Job>,
+        reports: &mut Vec<IOFlushed<Types>>,
+    ) -> io::Result<()> {
+        let full = self.active.end >= self.settings.segment_bytes;
+        if full || !self.active.preallocated && self.segments.has_spare() {
+            self.active = self.segments.start(self.active.end)?;
+            self.spare_requested &= !self.active.preallocated;
+        }
+        self.frame.clear();
+        self.frame.resize(FRAME_HEADER_BYTES, 0);
+        let mut needs_changed = false;
+        while let Some(job) = jobs.pop_front_if(|job| {
+            self.frame.len() < FULL_FRAME_BYTES || matches!(job, Job::Report(_))
+        }) {
+            match job {
+                Job::Command {
+                    group,
+                    id,
+                    bytes,
+                    index,
+                } => {
+                    let location = self.add_command(group, id, &bytes)?;
+                    index.lock().set_location(id, location);
+                }
+                Job::Record(group, record) => self.add_record(group, &record)?,
+                Job::State {
+                    group,
+                    state,
+                    oldest_segment,
+                } => {
+                    self.add_record(group, &Record::State(state))?;
+                    self.needed.insert(group, oldest_segment);
+                    needs_changed = true;
+                }
+                Job::Report(report) => reports.push(report),
+            }
+        }
+
+        let active = &mut self.active;
+        active.header.seal_frame(active.end, &mut self.frame)?;
+        active.file.write_at(active.end, &self.frame)?;
+        active.file.sync()?;
+        active.end += self.frame.len() as u64;
+        self.plan_upkeep(needs_changed);
+        Ok(())
+    }
+
+    fn add_record(&mut self, group: GroupId, record: &Record) -> io::Result<()> {
+        self.needed
+            .entry(group)
+            .or_insert(self.active.header.sequence);
+        record.encode(group, &mut self.frame)
+    }
+
+    fn add_command(&mut self, group: GroupId, id: EntryId, bytes: &[u8]) -> io::Result<Location> {
+        let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
+        let crc = crc32fast::hash(bytes);
+        self.add_record(group, &Record::Command { id, length, crc })?;
+        let offset = self.active.end + self.frame.len() as u64;
+        self.frame.extend_from_slice(bytes);
+        Ok(Location {
+            segment: self.active.header.sequence,
+            offset,
+            length,
+            crc,
+        })
+    }
+
+    fn plan_upkeep(&mut self, needs_changed: bool) {
+        self.bytes_since_checkpoint += self.frame.len() as u64;
+        if self.bytes_since_checkpoint >= self.settings.checkpoint_bytes {
+            self.bytes_since_checkpoint = 0;
+            self.checkpoint_due.notify_one();
+        }
+
+        let size = self.settings.segment_bytes;
+        let small = (FRAME_HEADER_BYTES + 1..BULK_FRAME_BYTES).contains(&self.frame.len());
+        let spare_needed_soon = !self.active.preallocated || self.active.end > size / 2;
+        if small && spare_needed_soon && !self.spare_requested {
+            self.spare_requested = true;
+            self.janitor.ask(Chore::PrepareSpare { size });
+        }
+
+        if needs_changed
+            && let Some(&oldest) = self.needed.values().min()
+            && oldest > self.deleted_below
+        {
+            self.deleted_below = oldest;
+            self.janitor.ask(Chore::DeleteBelow(oldest));
+        }
+        if self.frame.capacity() > 4 * FULL_FRAME_BYTES {
+            self.frame = Vec::new();
+        }
+    }
+}
+
+/// Completes reports on the groups' own thread.
+///
+/// When a completion arrives within a microsecond of openraft forwarding the previous one, it
+/// sleeps for the rest of that microsecond, which Tokio's timer rounds up to a millisecond. From
+/// the same thread, none can arrive while the forwarder runs.
+async fn deliver_reports(mut finished: mpsc::UnboundedReceiver<Reports>) {
+    while let Some((reports, failure)) = finished.recv().await {
+        for report in reports {
+            report.io_completed(match &failure {
+                None => Ok(()),
+                Some(error) => Err(io::Error::new(error.kind(), error.clone())),
+            });
+        }
+    }
+}
