@@ -86,9 +86,7 @@ async fn timestamps_rise_across_power_cuts_with_a_slow_clock() {
             node.clock.0.store(last.0 + 2 * SECOND, Ordering::Relaxed);
         }
         disk.cut_power().unwrap();
-        node.clock
-            .0
-            .store(last.0 + 3600 * SECOND, Ordering::Relaxed);
+        node.clock.0.store(NOON + 3600 * SECOND, Ordering::Relaxed);
         assert!(node.master.timestamp().await.is_err());
         assert!(node.host.shutdown().await.is_err());
     }
