@@ -48,16 +48,31 @@ impl Committer {
     /// Runs until the shard is dropped. The queue holds at most one submission for each open transaction.
     pub async fn run(self, mut queue: mpsc::UnboundedReceiver<Submission>) {
         let mut failure: Option<Error> = None;
-        while let Some(first) = queue.recv().await {
+        let mut held_over = None;
+        loop {
+            let first = match held_over.take() {
+                Some(submission) => Some(submission),
+                None => queue.recv().await,
+            };
+            let Some(first) = first else {
+                return;
+            };
             if let Some(error) = &failure {
                 self.refuse(first, error.clone());
                 continue;
             }
+            // A bulk load commits alone, because the column copy tells its rows from others by their timestamp.
+            let is_load = first.commit.load.is_some();
             let mut bytes = first.commit.bytes();
             let mut submissions = vec![first];
-            while bytes < ENTRY_BYTES
+            while !is_load
+                && bytes < ENTRY_BYTES
                 && let Ok(next) = queue.try_recv()
             {
+                if next.commit.load.is_some() {
+                    held_over = Some(next);
+                    break;
+                }
                 bytes += next.commit.bytes();
                 submissions.push(next);
             }
