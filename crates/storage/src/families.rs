@@ -180,6 +180,10 @@ fn family_options(settings: &StoreSettings, table: &BlockBasedOptions) -> Option
     options.set_compression_type(DBCompressionType::Lz4);
     options.set_write_buffer_size((settings.memtable_bytes / 4).clamp(1 << 20, 64 << 20));
     options.set_max_write_buffer_number(4);
+    // A large update adds a file to level 0 for each chunk. They do not overlap one another, so reads hardly suffer,
+    // whereas RocksDB's usual limits would stop every commit until they were compacted.
+    options.set_level_zero_slowdown_writes_trigger(256);
+    options.set_level_zero_stop_writes_trigger(512);
     options
 }
 
