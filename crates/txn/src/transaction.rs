@@ -368,14 +368,14 @@ impl Transaction {
     pub async fn insert_many(
         &mut self,
         space: Keyspace,
-        entries: Entries,
+        entries: &Entries,
         unique: bool,
     ) -> Result<Option<usize>> {
         entries
             .iter()
             .try_for_each(|(key, value)| Entries::check_size(key, value))?;
         let stored = match unique && !self.buffer.is_new(space) {
-            true => self.claim(space, &entries).await?,
+            true => self.claim(space, entries).await?,
             false => Vec::new(),
         };
         let charged = self.buffer.write_bytes;

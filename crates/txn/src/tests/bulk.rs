@@ -23,7 +23,7 @@ async fn a_large_commit_appears_at_once_with_its_index_and_survives_a_crash() {
     assert_eq!(loader.insert(shuffled(5000)).await.unwrap(), None);
     assert_eq!(
         loader
-            .insert_many(INDEX, entries(shuffled(5000)), true)
+            .insert_many(INDEX, &entries(shuffled(5000)), true)
             .await
             .unwrap(),
         None

@@ -5,7 +5,7 @@ async fn commits_counters_and_drops_survive_a_crash_and_a_clean_stop() {
     let node = Node::with_rows(&[(1, 10), (2, 20)]).await;
     let mut indexed = node.begin(ReadCommitted);
     indexed
-        .insert_many(INDEX, entries([(5, 5)]), false)
+        .insert_many(INDEX, &entries([(5, 5)]), false)
         .await
         .unwrap();
     indexed.commit().await.unwrap();

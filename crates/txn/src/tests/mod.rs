@@ -210,6 +210,6 @@ impl Transaction {
         rows: impl IntoIterator<Item = (u32, i64)>,
     ) -> Result<Option<usize>> {
         self.start_statement().await?;
-        self.insert_many(TABLE, entries(rows), true).await
+        self.insert_many(TABLE, &entries(rows), true).await
     }
 }
