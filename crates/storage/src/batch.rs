@@ -3,8 +3,10 @@
 use albireo_types::{CommitTs, Result};
 use rocksdb::WriteBatch;
 
+use crate::entries::Entries;
 use crate::families::rocks_error;
 use crate::keyspace::{KeyRange, Keyspace, KeyspaceKind};
+use crate::recent;
 use crate::record::{Record, Stamp, history_key};
 use crate::store::{Metadata, Store, end_of_prefix};
 
@@ -12,6 +14,8 @@ use crate::store::{Metadata, Store, end_of_prefix};
 pub struct Batch {
     store: Store,
     writes: WriteBatch,
+    /// The stored keys that get a new record, with those records that are small enough to cache.
+    newest: Entries,
     scratch: Vec<u8>,
 }
 
@@ -20,6 +24,7 @@ impl Store {
         Batch {
             store: self.clone(),
             writes: WriteBatch::default(),
+            newest: Entries::new(),
             scratch: Vec::new(),
         }
     }
@@ -37,21 +42,19 @@ impl Batch {
     ) -> Result<bool> {
         let store = self.store.clone();
         let family = store.writable_family(space)?;
-        let stored_key = space.stored_key(key);
         let stamp = Stamp::At(at);
-        let previous =
-            store
-                .db()
-                .get_pinned_cf_opt(&family, &stored_key, &store.inner.read_options);
-        let had_value = match previous.map_err(rocks_error)? {
-            Some(previous) => self.supersede(space, key, Record::decode(&previous)?, stamp)?,
-            None => false,
+        let supersede = |previous: &[u8]| {
+            self.supersede(space, key, Record::decode(previous)?, stamp)
+                .map(Some)
         };
+        let had_value = store.with_newest_record(space, key, supersede)? == Some(true);
         if had_value || value.is_some() {
-            self.writes.put_cf(
-                &family,
-                stored_key,
-                Record { stamp, value }.encode(&mut self.scratch),
+            let stored_key = space.stored_key(key);
+            let record = Record { stamp, value }.encode(&mut self.scratch);
+            self.writes.put_cf(&family, &stored_key, record);
+            self.newest.push_write(
+                &stored_key,
+                recent::fits(&stored_key, record).then_some(record),
             );
         }
         Ok(had_value)
@@ -149,9 +152,17 @@ impl Batch {
 
     /// Makes the writes visible. They are durable after the next flush.
     pub fn write(self) -> Result<()> {
-        self.store
-            .db()
-            .write_opt(self.writes, &self.store.inner.write_options)
+        let Batch {
+            store,
+            writes,
+            newest,
+            ..
+        } = self;
+        let write = || store.db().write_opt(writes, &store.inner.write_options);
+        store
+            .inner
+            .recent
+            .write(&newest, write)
             .map_err(rocks_error)
     }
 }

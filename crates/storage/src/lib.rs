@@ -24,6 +24,7 @@ mod garbage;
 mod keyspace;
 mod load;
 mod read;
+mod recent;
 mod record;
 mod store;
 #[cfg(test)]

@@ -232,8 +232,13 @@ impl Store {
         options.set_move_files(true);
         for (space, paths) in files {
             let family = self.writable_family(space)?;
-            self.db()
-                .ingest_external_file_cf_opts(&family, &options, paths)
+            let ingest = || {
+                self.db()
+                    .ingest_external_file_cf_opts(&family, &options, paths)
+            };
+            self.inner
+                .recent
+                .write_anywhere(ingest)
                 .map_err(rocks_error)?;
         }
         Ok(chunks)

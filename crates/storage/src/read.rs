@@ -11,6 +11,7 @@ use bytes::Bytes;
 use crate::entries::Entries;
 use crate::families::rocks_error;
 use crate::keyspace::{KeyRange, Keyspace, PREFIX_LENGTH};
+use crate::recent::CachedRecord;
 use crate::record::{Record, Stamp, history_key, split_history_key};
 use crate::store::{RawIterator, Store};
 
@@ -122,21 +123,32 @@ impl Store {
         })
     }
 
-    fn with_newest_record<T>(
+    pub(crate) fn with_newest_record<T>(
         &self,
         space: Keyspace,
         key: &[u8],
         read: impl FnOnce(&[u8]) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        let read = |record: &[u8]| {
+            if record.is_empty() {
+                Ok(None)
+            } else {
+                read(record)
+            }
+        };
+        let stored_key = space.stored_key(key);
+        let mut cached = CachedRecord::new();
+        let Err(miss) = self.inner.recent.read(&stored_key, &mut cached) else {
+            return read(&cached);
+        };
         self.with_family(space, |family| {
-            let found = self.db().get_pinned_cf_opt(
-                family,
-                space.stored_key(key),
-                &self.inner.read_options,
-            );
-            found
-                .map_err(rocks_error)?
-                .map_or(Ok(None), |record| read(&record))
+            let found = self
+                .db()
+                .get_pinned_cf_opt(family, &stored_key, &self.inner.read_options);
+            let found = found.map_err(rocks_error)?;
+            let record = found.as_deref().unwrap_or_default();
+            miss.fill(&stored_key, record);
+            read(record)
         })
     }
 

@@ -13,6 +13,7 @@ use crate::disk::Disk;
 use crate::families::{Db, Families, Family, rocks_error};
 use crate::garbage::Collector;
 use crate::keyspace::{KeyRange, Keyspace, KeyspaceKind, StoredKey};
+use crate::recent::{self, RecentRecords};
 use crate::record::corrupt;
 
 const FORMAT: &str = "albireo row store 1\n";
@@ -39,7 +40,7 @@ impl StoreSettings {
 
     /// What to charge to the node's memory budget.
     pub fn memory_bytes(&self) -> usize {
-        self.cache_bytes + self.memtable_bytes
+        self.cache_bytes + self.memtable_bytes + recent::MEMORY_BYTES
     }
 }
 
@@ -83,6 +84,7 @@ pub struct Store {
 pub(crate) struct Inner {
     pub families: Families,
     pub collector: Arc<Collector>,
+    pub recent: RecentRecords,
     pub disk: Arc<dyn Disk>,
     pub staging_directory: PathBuf,
     pub read_options: ReadOptions,
@@ -110,6 +112,7 @@ impl Store {
         let inner = Inner {
             families: Families::open(&rocksdb_directory, settings, &collector)?,
             collector,
+            recent: RecentRecords::new(),
             disk,
             staging_directory,
             read_options: ReadOptions::default(),

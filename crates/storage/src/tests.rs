@@ -146,6 +146,13 @@ fn every_snapshot_above_the_horizon_matches_a_model() {
             expected,
             "at {snapshot} of {at}"
         );
+        for key in entries.keys() {
+            let found = store.get(ROWS, key, CommitTs(at)).unwrap();
+            assert_eq!(
+                found.as_deref(),
+                states[at as usize].get(key).map(Vec::as_slice)
+            );
+        }
         expected.reverse();
         assert_eq!(
             scan(&store, true, snapshot),
