@@ -24,7 +24,7 @@ mod validation;
 pub use commit::Timestamps;
 pub use machine::ChangeCounts;
 pub use request::{
-    Claim, Commit, Get, Lock, LockMode, LockOwner, Scan, ScanReply, StagedLoad, TableLock,
+    Claim, Commit, Get, GetMany, Lock, LockMode, LockOwner, Scan, ScanReply, StagedLoad, TableLock,
     TransactionId, WaitPolicy,
 };
 pub use server::{Shard, ShardParts, run_blocking};

@@ -61,6 +61,15 @@ pub struct Get<'a> {
     pub at: CommitTs,
 }
 
+/// Reads many keys at a timestamp.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetMany {
+    pub space: Keyspace,
+    /// Values are ignored.
+    pub keys: Entries,
+    pub at: CommitTs,
+}
+
 /// Reads the first or last rows of a range at a timestamp.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scan {

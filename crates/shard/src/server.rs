@@ -22,8 +22,8 @@ use crate::in_flight::InFlight;
 use crate::locks::LockTable;
 use crate::machine::{ChangeCounts, Machine, Register};
 use crate::request::{
-    Claim, Commit, Get, Lock, LockMode, LockOwner, Scan, ScanReply, TableLock, TransactionId,
-    WaitPolicy,
+    Claim, Commit, Get, GetMany, Lock, LockMode, LockOwner, Scan, ScanReply, TableLock,
+    TransactionId, WaitPolicy,
 };
 use crate::spans::Spans;
 use crate::validation::{Watch, Watches, check_unchanged, is_single_key};
@@ -143,6 +143,22 @@ impl Shard {
         let value = self.store.get(space, key, at)?;
         self.store.check_readable(at)?;
         Ok(value)
+    }
+
+    pub async fn get_many(&self, request: &GetMany) -> Result<Vec<Option<Bytes>>> {
+        let &GetMany {
+            space,
+            ref keys,
+            at,
+        } = request;
+        let matters = |commit: &Commit| keys.keys().any(|key| commit.may_write_key(space, key));
+        self.concurrency.in_flight.wait(at, matters).await?;
+        let values = keys
+            .keys()
+            .map(|key| self.store.get(space, key, at))
+            .collect();
+        self.store.check_readable(at)?;
+        values
     }
 
     pub async fn scan(&self, request: &Scan) -> Result<ScanReply> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use albireo_cluster::Snapshot;
 use albireo_schema::Table;
 use albireo_shard::{
-    Claim, Get, Lock, LockMode, LockOwner, Shard, TableLock, TransactionId, WaitPolicy,
+    Claim, Get, GetMany, Lock, LockMode, LockOwner, Shard, TableLock, TransactionId, WaitPolicy,
 };
 use albireo_storage::{Entries, KeyRange, Keyspace};
 use albireo_types::{ColumnId, CommitTs, Error, Result, ShardId, SqlState};
@@ -212,22 +212,30 @@ impl Transaction {
         })
     }
 
+    /// Answers a read from the transaction's own writes if it can, and otherwise notes it for validation.
+    fn read_own(&mut self, view: &ReadView, space: Keyspace, key: &[u8]) -> Option<Option<Bytes>> {
+        if let Some(log) = self.buffer.logs.get_mut(&space) {
+            if let Some(position) = log.find(key, log.length_before(view.step)) {
+                return Some(log.value(position).map(Bytes::copy_from_slice));
+            }
+            if log.is_new {
+                return Some(None);
+            }
+        }
+        if self.tracks(view) {
+            self.reads.add_key(space, key);
+        }
+        None
+    }
+
     pub async fn get(
         &mut self,
         view: &ReadView,
         space: Keyspace,
         key: &[u8],
     ) -> Result<Option<Bytes>> {
-        if let Some(log) = self.buffer.logs.get_mut(&space) {
-            if let Some(position) = log.find(key, log.length_before(view.step)) {
-                return Ok(log.value(position).map(Bytes::copy_from_slice));
-            }
-            if log.is_new {
-                return Ok(None);
-            }
-        }
-        if self.tracks(view) {
-            self.reads.add_key(space, key);
+        if let Some(own) = self.read_own(view, space, key) {
+            return Ok(own);
         }
         self.database
             .route(space)?
@@ -245,11 +253,29 @@ impl Transaction {
         space: Keyspace,
         keys: &[impl AsRef<[u8]>],
     ) -> Result<Vec<Option<Bytes>>> {
-        let mut values = Vec::with_capacity(keys.len());
-        for key in keys {
-            values.push(self.get(view, space, key.as_ref()).await?);
+        let mut request = GetMany {
+            space,
+            keys: Entries::new(),
+            at: view.timestamp(),
+        };
+        let mut own = Vec::with_capacity(keys.len());
+        for key in keys.iter().map(AsRef::as_ref) {
+            let value = self.read_own(view, space, key);
+            if value.is_none() {
+                request.keys.push(key, &[]);
+            }
+            own.push(value);
         }
-        Ok(values)
+        let mut stored = self
+            .database
+            .route(space)?
+            .get_many(&request)
+            .await?
+            .into_iter();
+        Ok(own
+            .into_iter()
+            .map(|own| own.or_else(|| stored.next()).flatten())
+            .collect())
     }
 
     /// Reads the column copy of a table, which holds exactly the rows that a scan of `space` would return.

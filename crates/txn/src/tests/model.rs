@@ -99,6 +99,13 @@ async fn run(transaction: &mut Transaction, mut table: Table, random: &mut StdRn
                     .await
                     .unwrap();
                 assert_eq!(found.as_deref().map(number), seen.get(&key).copied());
+                let many = [key + 1, key, key / 2];
+                let found = transaction
+                    .get_many(view, TABLE, &many.map(u32::to_be_bytes))
+                    .await
+                    .unwrap();
+                let found = found.iter().map(|value| value.as_deref().map(number));
+                assert!(found.eq(many.map(|key| seen.get(&key).copied())));
                 scans.push(OpenScan::new(transaction, view, seen, random));
             }
             _ => {
