@@ -54,7 +54,8 @@ pub(crate) struct Cache<T> {
 
 impl<T: Weighed> Cache<T> {
     pub fn new(bytes: usize, memory: MemoryBudget) -> Self {
-        // One shard: each would get only its share of the bytes, and a lookup serves a whole morsel.
+        // One shard: each would get only its share of the bytes, and a lookup serves a whole
+        // morsel.
         let options = OptionsBuilder::new()
             .shards(1)
             .weight_capacity(bytes as u64)

@@ -87,7 +87,8 @@ enum Pending {
 
 /// Gathers the changes of one write batch, and adds one log entry for each keyspace to it.
 ///
-/// Changes to one key must come in timestamp order, and one recorder at a time may write to a keyspace.
+/// Changes to one key must come in timestamp order, and one recorder at a time may write to a
+/// keyspace.
 pub struct Recorder {
     copies: Arc<Copies>,
     open: HashMap<Keyspace, PackedChanges>,
@@ -104,7 +105,8 @@ impl Recorder {
         }
     }
 
-    /// Notes a put or a delete. `was_insert` spares a lookup, and may be true only if no row had this key.
+    /// Notes a put or a delete. `was_insert` spares a lookup, and may be true only if no row had
+    /// this key.
     pub fn record(&mut self, space: Keyspace, key: &[u8], at: CommitTs, was_insert: bool) {
         let changes = self.open.entry(space).or_insert_with(|| PackedChanges {
             packed: Vec::with_capacity(512),
@@ -123,8 +125,8 @@ impl Recorder {
         }
     }
 
-    /// Notes all the inserts and updates that one commit made in `range`. Its ranges must not overlap, and its deletes
-    /// go through [`Recorder::record`].
+    /// Notes all the inserts and updates that one commit made in `range`. Its ranges must not
+    /// overlap, and its deletes go through [`Recorder::record`].
     pub fn record_load(&mut self, space: Keyspace, at: CommitTs, range: &KeyRange) {
         let same_commit = self.closed.iter_mut().find_map(|entry| match entry {
             (other, Pending::Load(load)) if *other == space && load.at == at => Some(load),
@@ -147,8 +149,8 @@ impl Recorder {
         ));
     }
 
-    /// Moves everything noted into `batch`, which must be written before the next call. The rows must be readable by
-    /// the time that it is.
+    /// Moves everything noted into `batch`, which must be written before the next call. The rows
+    /// must be readable by the time that it is.
     pub fn finish(&mut self, batch: &mut Batch) -> Result<()> {
         let open = self
             .open

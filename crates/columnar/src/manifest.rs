@@ -1,6 +1,7 @@
 //! The copy's records in the row store's metadata family.
 //!
-//! A key is the keyspace, a [`Record`] kind and a number. A value is a format version, then postcard.
+//! A key is the keyspace, a [`Record`] kind and a number. A value is a format version, then
+//! postcard.
 
 use std::ops::ControlFlow;
 
@@ -26,7 +27,8 @@ pub(crate) enum Record {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Header {
-    /// The segments hold the effect of the log up to here. They may hold later effects too: replay is idempotent.
+    /// The segments hold the effect of the log up to here. They may hold later effects too: replay
+    /// is idempotent.
     pub sealed: u64,
     /// No row or mark in the segments is newer than this.
     pub latest: CommitTs,

@@ -8,10 +8,12 @@ const MAX_MORSEL_ROWS: usize = 1 << 16;
 /// Sizes and limits of a [`ColumnStore`](crate::ColumnStore).
 #[derive(Clone, Debug)]
 pub struct ColumnSettings {
-    /// The rows in a Parquet row group, which is the unit of pruning, caching and parallel work. At most 65,536.
+    /// The rows in a Parquet row group, which is the unit of pruning, caching and parallel work. At
+    /// most 65,536.
     pub morsel_rows: usize,
     pub segment_rows: usize,
-    /// The encoded rows that one segment may hold. Writing one takes about three times as much memory.
+    /// The encoded rows that one segment may hold. Writing one takes about three times as much
+    /// memory.
     pub segment_bytes: usize,
     /// This many changes to a table seal its tail.
     pub seal_rows: usize,

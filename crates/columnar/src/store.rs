@@ -27,7 +27,8 @@ const CACHE_BYTES_FOR_EACH_BLOOM_BYTE: usize = 16;
 
 /// The column copies of all tables in one [`Store`]. Clones share them.
 ///
-/// Every method but `recorder`, `define` and `forget` may block for as long as it takes to write a table's segments.
+/// Every method but `recorder`, `define` and `forget` may block for as long as it takes to write a
+/// table's segments.
 #[derive(Clone)]
 pub struct ColumnStore {
     pub(crate) copies: Arc<Copies>,
@@ -157,13 +158,15 @@ impl ColumnStore {
         Recorder::new(self.copies.clone())
     }
 
-    /// Supplies a table's committed descriptor. Rows are sealed only once one covers all of their columns.
+    /// Supplies a table's committed descriptor. Rows are sealed only once one covers all of their
+    /// columns.
     pub fn define(&self, space: Keyspace, table: Arc<Table>) {
         self.copies.get(space).define(table);
     }
 
-    /// The rows of `space` at `snapshot`, with the sorted `own_writes` on top. Every commit up to `snapshot` must have
-    /// been written, and the store's horizon must stay at or below it during the call.
+    /// The rows of `space` at `snapshot`, with the sorted `own_writes` on top. Every commit up to
+    /// `snapshot` must have been written, and the store's horizon must stay at or below it during
+    /// the call.
     pub fn scan(
         &self,
         space: Keyspace,
@@ -197,7 +200,8 @@ impl ColumnStore {
         self.copies.get(space).rebuild()
     }
 
-    /// Deletes the copy of a keyspace that nobody reads or writes any more. No recorder may hold changes to it.
+    /// Deletes the copy of a keyspace that nobody reads or writes any more. No recorder may hold
+    /// changes to it.
     pub fn forget(&self, space: Keyspace) -> Result<()> {
         let copy = self.copies.by_space.write().remove(&space);
         copy.map_or(Ok(()), |copy| copy.forget())

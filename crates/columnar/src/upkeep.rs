@@ -19,7 +19,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const NICENESS: i32 = 5;
 
-/// Removing files needs a flush of the row store, so it waits until they are this old or this large.
+/// Removing files needs a flush of the row store, so it waits until they are this old or this
+/// large.
 const MAX_UNUSED_AGE: Duration = Duration::from_secs(120);
 const MAX_UNUSED_BYTES: u64 = 512 << 20;
 

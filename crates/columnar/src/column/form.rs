@@ -16,8 +16,8 @@ use hashbrown::HashMap;
 const MAX_DICTIONARY_VALUES: usize = 4096;
 const MIN_ROWS_FOR_EACH_VALUE: usize = 4;
 
-/// The form that is cheapest to keep and to compute on: no spare capacity, no needless null buffer, and a dictionary
-/// for repetitive text.
+/// The form that is cheapest to keep and to compute on: no spare capacity, no needless null buffer,
+/// and a dictionary for repetitive text.
 pub(crate) fn compact(mut array: ArrayRef) -> Result<ArrayRef> {
     if array.nulls().is_some() && array.null_count() == 0 {
         array = make_array(array.to_data().into_builder().nulls(None).build()?);
@@ -111,7 +111,8 @@ pub(super) fn narrow(array: ArrayRef, ty: Type) -> Result<ArrayRef> {
     }
 }
 
-/// The narrowest layout that holds the values of all of `layouts`. Arrays of nulls fit any, so leave theirs out.
+/// The narrowest layout that holds the values of all of `layouts`. Arrays of nulls fit any, so
+/// leave theirs out.
 pub(crate) fn common_layout(ty: Type, layouts: impl Iterator<Item = Layout>) -> Layout {
     let declared = Layout::of(ty);
     let widen = |left, right| match (left, right) {

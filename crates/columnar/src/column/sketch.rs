@@ -1,4 +1,5 @@
-//! Distinct-value estimates: HyperLogLog (Flajolet and others, 2007), with linear counting for small sets.
+//! Distinct-value estimates: HyperLogLog (Flajolet and others, 2007), with linear counting for
+//! small sets.
 
 use arrow::array::{ArrayRef, AsArray, downcast_primitive_array};
 use arrow::datatypes::{DataType, ToByteSlice};

@@ -62,7 +62,8 @@ impl TableCopy {
         Ok(run.finish(&self.context.memory))
     }
 
-    /// Writes the rows of `ranges` as segments on several threads, and passes each to `accept` with its key index.
+    /// Writes the rows of `ranges` as segments on several threads, and passes each to `accept` with
+    /// its key index.
     fn write_rows(
         &self,
         ranges: Vec<KeyRange>,
@@ -104,7 +105,8 @@ impl TableCopy {
         })
     }
 
-    /// Resolves the next log entry, if it is still a bulk load once this thread has the writer's lock.
+    /// Resolves the next log entry, if it is still a bulk load once this thread has the writer's
+    /// lock.
     pub(super) fn load_next(&self) -> Result<()> {
         let mut writer = self.lock_writer()?;
         let mut next = None;
@@ -129,6 +131,8 @@ impl TableCopy {
             |part, index| {
                 let mut state = self.state.lock();
                 state.latest = state.latest.max(load.at);
+                // Other transactions in its log entry share its timestamp, so their rows came along.
+                state.replaying_until = state.replaying_until.max(load.at);
                 state.forget_times(self.context.store.horizon());
                 if let Err(error) =
                     state.mark(index.iter().map(|(key, ..)| (key, load.at)).collect())
@@ -167,7 +171,8 @@ impl TableCopy {
         self.replace_all(&mut *self.lock_writer()?)
     }
 
-    /// Reads the newest rows while they keep changing. Replaying the log from before the start puts that right.
+    /// Reads the newest rows while they keep changing. Replaying the log from before the start puts
+    /// that right.
     fn replace_all(&self, writer: &mut Writer) -> Result<()> {
         self.table(0)?;
         let resolved = self.state.lock().resolved;

@@ -1,7 +1,8 @@
 //! Merging: which segments to rewrite, and combining their columns.
 //!
-//! Segments fall into tiers by size, each a quarter of the one above, and four of a tier merge into one. So a row is
-//! rewritten a few times on its way to a full segment, and after that only when a quarter of its neighbours are gone.
+//! Segments fall into tiers by size, each a quarter of the one above, and four of a tier merge into
+//! one. So a row is rewritten a few times on its way to a full segment, and after that only when a
+//! quarter of its neighbours are gone.
 
 use albireo_schema::{Column, Table};
 use albireo_types::{Error, Result, column};
@@ -156,7 +157,8 @@ fn due(state: &State, settings: &ColumnSettings) -> Option<Vec<usize>> {
     })
 }
 
-/// The first neighbours by key, among the segments up to id `newest`, that fit one segment and gain by it.
+/// The first neighbours by key, among the segments up to id `newest`, that fit one segment and gain
+/// by it.
 fn next_to_compact(state: &State, newest: u64, settings: &ColumnSettings) -> Option<Vec<usize>> {
     let is_old = |index: &usize| {
         state.parts[*index]

@@ -1,8 +1,9 @@
 //! One table's column copy.
 //!
-//! Two locks guard it. `state` is held briefly, to resolve changes or to take a scan's view. `writer` is held by
-//! whoever writes files or the manifest, and comes first. A seal or a merge works outside `state` on frozen parts, and
-//! afterwards carries over the marks that those parts got meanwhile.
+//! Two locks guard it. `state` is held briefly, to resolve changes or to take a scan's view.
+//! `writer` is held by whoever writes files or the manifest, and comes first. A seal or a merge
+//! works outside `state` on frozen parts, and afterwards carries over the marks that those parts
+//! got meanwhile.
 
 mod load;
 mod merge;
@@ -56,7 +57,8 @@ struct Writer {
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// The segments, then the runs of the tail from old to new. At most one row with any key is unmarked.
+    /// The segments, then the runs of the tail from old to new. At most one row with any key is
+    /// unmarked.
     pub parts: Vec<Part>,
     pub gaps: Vec<Gap>,
     /// Earlier snapshots cannot be served, for the timestamps that they need are gone.
@@ -66,12 +68,14 @@ pub(crate) struct State {
     backlog: Option<Backlog>,
     /// No row or mark is newer than this.
     latest: CommitTs,
-    /// After a restart or a rebuild the segments may be ahead of the log, so inserts up to here may be in them already.
+    /// Inserts up to here may be in the segments already: a restart, a rebuild or a load can put
+    /// those ahead of the log.
     replaying_until: CommitTs,
 }
 
 impl State {
-    /// A state whose parts carry no times for their marks, and may be ahead of log entry `resolved`.
+    /// A state whose parts carry no times for their marks, and may be ahead of log entry
+    /// `resolved`.
     fn restarted(parts: Vec<Part>, resolved: u64, latest: CommitTs) -> Self {
         Self {
             parts,
@@ -107,7 +111,8 @@ impl State {
         }
     }
 
-    /// Bounds the memory that a long-lived snapshot can hold, by leaving the oldest ones to the row store.
+    /// Bounds the memory that a long-lived snapshot can hold, by leaving the oldest ones to the row
+    /// store.
     fn add_gaps(&mut self, gaps: Vec<Gap>, limit: usize) {
         let needed = gaps
             .into_iter()
@@ -172,7 +177,8 @@ impl TableCopy {
         }
     }
 
-    /// A descriptor that covers rows of `width` values. The engine supplies it just after the commit that made it.
+    /// A descriptor that covers rows of `width` values. The engine supplies it just after the
+    /// commit that made it.
     fn table(&self, width: usize) -> Result<Arc<Table>> {
         let table = self.table.lock().clone();
         table
@@ -235,7 +241,8 @@ impl TableCopy {
                 key(Record::Marks, segment.id).put(&mut batch, part.marks.bitmap())?;
             }
         }
-        // Memory is ahead of the manifest now, and a later batch without this one would name a row twice.
+        // Memory is ahead of the manifest now, and a later batch without this one would name a row
+        // twice.
         let forgotten = self.forgotten.lock();
         if !*forgotten && let Err(fault) = batch.write() {
             albireo_storage::stop_node("writing the column copy's manifest", &fault);
@@ -285,7 +292,8 @@ impl TableCopy {
         self.merge_due()
     }
 
-    /// Deletes the copy's records, without waiting for a seal or a merge. Its files go when the last user does.
+    /// Deletes the copy's records, without waiting for a seal or a merge. Its files go when the
+    /// last user does.
     pub fn forget(&self) -> Result<()> {
         let mut forgotten = self.forgotten.lock();
         let mut batch = self.context.store.batch();

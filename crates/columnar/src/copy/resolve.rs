@@ -1,6 +1,7 @@
 //! Resolving: turns logged changes into marks, gaps and tail rows.
 //!
-//! Resolving a change twice does no harm: it marks the row that the first time added, and adds it again.
+//! Resolving a change twice does no harm: it marks the row that the first time added, and adds it
+//! again.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -51,7 +52,8 @@ impl TableCopy {
                 }
                 Progress::Made if can_seal && self.is_tail_overfull(&state) => {
                     drop(state);
-                    // The tail is still right if sealing fails. Upkeep tries again, and reports why.
+                    // The tail is still right if sealing fails. Upkeep tries again, and reports
+                    // why.
                     can_seal = self.seal(&mut *self.lock_writer()?).is_ok();
                 }
                 Progress::Made if state.resolved >= target && state.backlog.is_none() => {
@@ -116,7 +118,7 @@ impl TableCopy {
     /// Marks each key's row at its first change, and notes a gap from there to its last.
     fn mark_changed(&self, state: &mut State, packed: &[u8], sequence: u64) -> Result<Backlog> {
         let mut changes = changes::unpack(packed)?;
-        changes.sort_unstable_by_key(|change| (change.key, change.at));
+        changes.sort_by_key(|change| change.key);
         let mut backlog = Backlog {
             keys: Entries::new(),
             changed_at: Vec::new(),
@@ -156,7 +158,8 @@ impl TableCopy {
         let mut next = backlog.next;
         while next < backlog.keys.len() && run.bytes() < self.context.settings.seal_bytes() {
             let (key, at) = (backlog.keys.key(next), backlog.changed_at[next]);
-            // There is none after a delete, or once a later change has put this version behind the horizon.
+            // There is none after a delete, or once a later change has put this version behind the
+            // horizon.
             store
                 .read(self.space, key, at, |version| {
                     run.push(key, at, version.value)
@@ -173,7 +176,8 @@ impl TableCopy {
         Ok(())
     }
 
-    /// Keeps each run over twice the size of the next, so there are few, and a row is copied few times.
+    /// Keeps each run over twice the size of the next, so there are few, and a row is copied few
+    /// times.
     fn merge_tail(&self, state: &mut State) -> Result<()> {
         let mut start = state.parts.len();
         let mut rows = 0;
@@ -215,7 +219,8 @@ impl State {
     pub(super) fn mark(&mut self, changes: Vec<(&[u8], CommitTs)>) -> Result<()> {
         let (mut keys, mut times): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
         let mut found = vec![false; keys.len()];
-        // Rows that changed lately change again, so the newest parts spare most lookups in the large ones.
+        // Rows that changed lately change again, so the newest parts spare most lookups in the
+        // large ones.
         for Part { source, marks, .. } in self.parts.iter_mut().rev() {
             if marks.count() == source.rows() {
                 continue;

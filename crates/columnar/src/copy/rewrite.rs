@@ -37,7 +37,8 @@ impl TableCopy {
         Ok(())
     }
 
-    /// `parts` are the frozen parts as they were when frozen, and `write` makes the segment if any row survives.
+    /// `parts` are the frozen parts as they were when frozen, and `write` makes the segment if any
+    /// row survives.
     pub(super) fn rewrite(
         &self,
         writer: &mut Writer,

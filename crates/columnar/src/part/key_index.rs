@@ -61,7 +61,8 @@ impl KeyBlock {
         })
     }
 
-    /// Calls `found` with the index and the row position of each of the sorted `wanted` that is here.
+    /// Calls `found` with the index and the row position of each of the sorted `wanted` that is
+    /// here.
     pub fn find(&self, wanted: &[&[u8]], mut found: impl FnMut(usize, usize)) {
         let stride = (self.len() / wanted.len().max(1)).max(1);
         let mut low = 0;

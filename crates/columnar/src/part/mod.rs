@@ -1,4 +1,5 @@
-//! A part is an immutable set of rows with distinct keys, in memory or in a file, together with its delete marks.
+//! A part is an immutable set of rows with distinct keys, in memory or in a file, together with its
+//! delete marks.
 
 mod key_index;
 mod marks;

@@ -39,7 +39,8 @@ struct ScanData {
 pub struct ScanColumn {
     pub id: ColumnId,
     pub data_type: Type,
-    /// The narrowest that is exact. For numerics it depends on the values, and not only on the type.
+    /// The narrowest that is exact. For numerics it depends on the values, and not only on the
+    /// type.
     pub layout: Layout,
     /// `None` if unknown, or if there are only nulls.
     pub bounds: Option<(Value, Value)>,
@@ -145,7 +146,8 @@ impl Scan {
     }
 }
 
-/// Up to 65,536 rows of a scan, of which at least one is live. Columns are named by their index in the scan.
+/// Up to 65,536 rows of a scan, of which at least one is live. Columns are named by their index in
+/// the scan.
 #[derive(Clone)]
 pub struct Morsel {
     scan: Arc<ScanData>,
@@ -215,9 +217,11 @@ impl Morsel {
         }
     }
 
-    /// The column in the scan's layout, shared with the cache, and without a null buffer if it has no nulls.
+    /// The column in the scan's layout, shared with the cache, and without a null buffer if it has
+    /// no nulls.
     ///
-    /// Repetitive text comes as `Dictionary(UInt16, Utf8View)`, whose values are distinct, sorted and not null.
+    /// Repetitive text comes as `Dictionary(UInt16, Utf8View)`, whose values are distinct, sorted
+    /// and not null.
     pub fn column(&self, index: usize) -> Result<ArrayRef> {
         let ScanColumn {
             data_type, layout, ..

@@ -148,7 +148,8 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Adds the rows of `source` but those in `hidden`, those that are too new, and those that the transaction wrote.
+    /// Adds the rows of `source` but those in `hidden`, those that are too new, and those that the
+    /// transaction wrote.
     fn add_committed(&mut self, source: &Source, mut hidden: Bitmap) -> Result<()> {
         let snapshot = self.request.snapshot;
         for (block, span) in source.key_spans().iter().enumerate() {
@@ -243,7 +244,8 @@ impl<'a> Assembly<'a> {
         morsels: &mut [MorselData],
     ) -> Result<()> {
         let columns = &self.request.columns;
-        // An id beyond the rows' width may belong to an ADD COLUMN that rolls back, so nothing is kept under it.
+        // An id beyond the rows' width may belong to an ADD COLUMN that rolls back, so nothing is
+        // kept under it.
         let is_stored = |column: &&Column| usize::from(column.id.0) < source.width();
         let mut decoded = match source {
             Source::Run(run) => {

@@ -1,10 +1,11 @@
 //! Segments: immutable Parquet files.
 //!
-//! A file's first three fields are the key index, in key order. The others are the table's columns, named by their ids,
-//! in key order or by the table's `order_by`. A row group is one morsel, here called a block.
+//! A file's first three fields are the key index, in key order. The others are the table's columns,
+//! named by their ids, in key order or by the table's `order_by`. A row group is one morsel, here
+//! called a block.
 //!
-//! Whatever a scan needs for planning is in the segment's [`Description`], which is stored in the manifest. That also
-//! holds a checksum for every range that is ever read from the file.
+//! Whatever a scan needs for planning is in the segment's [`Description`], which is stored in the
+//! manifest. That also holds a checksum for every range that is ever read from the file.
 
 mod read;
 mod write;
@@ -55,7 +56,8 @@ pub(crate) struct Description {
     pub block_rows: usize,
     /// The size of the same rows in the row encoding, by which merges are planned.
     pub row_bytes: usize,
-    /// How many column ids the table had given out. Those that are missing from `columns` had been dropped.
+    /// How many column ids the table had given out. Those that are missing from `columns` had been
+    /// dropped.
     pub width: usize,
     pub sorted_by_key: bool,
     pub key_spans: Vec<KeySpan>,

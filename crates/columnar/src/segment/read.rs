@@ -69,7 +69,8 @@ impl Segment {
         })
     }
 
-    /// Checks a column of a file that an earlier process wrote, so that damage shows before a scan hands out any rows.
+    /// Checks a column of a file that an earlier process wrote, so that damage shows before a scan
+    /// hands out any rows.
     pub fn verify(&self, column: usize) -> Result<()> {
         if !self.verified[column].load(Ordering::Relaxed) {
             self.footer()?;

@@ -63,7 +63,8 @@ impl DraftColumn {
         self.chunks[0].array.as_any_dictionary_opt().is_some()
     }
 
-    /// A bloom filter helps only where bounds do not: among values that are scattered, and few for their range.
+    /// A bloom filter helps only where bounds do not: among values that are scattered, and few for
+    /// their range.
     fn deserves_bloom(&self, column: &Column) -> bool {
         let Chunk { array, summary, .. } = &self.chunks[0];
         match (column.ty.kind, self.layout) {

@@ -83,3 +83,12 @@ fn the_background_thread_seals_a_quiet_tail() {
     assert!((0..6000).any(is_sealed));
     assert_eq!(node.columns.segments()[0].rows, 3);
 }
+
+#[test]
+fn an_insert_that_shares_a_timestamp_with_a_load_around_it_counts_once() {
+    let table = table(&[]);
+    let node = Node::new(&manual(256), &table);
+    node.load(1, &puts([1, 3, 5, 7], |_| vec![]));
+    node.commit(1, &puts([2], |_| vec![]));
+    assert_eq!(node.check(&table, 1, &Writes::new()).rows(), 5);
+}
