@@ -1,6 +1,6 @@
 //! Functions about types and the session.
 
-use albireo_types::{Kind, Result, Type, Value};
+use albireo_types::{Kind, Numeric, Result, Type, Value};
 use smallvec::SmallVec;
 
 use crate::Volatility::{Stable, Volatile};
@@ -22,6 +22,9 @@ pub fn register(registry: &mut Registry) {
         format_type(oid, modifier).into()
     });
     registry.add::<Int8, Text>("pg_size_pretty", |_, bytes| pretty_size(bytes).into());
+    registry.add::<Numeric, Result<Text>>("pg_size_pretty", |_, bytes| {
+        Ok(pretty_size(bytes.to_i64()?).into())
+    });
 
     for &(name, parameters, result, function, volatility) in SESSION_FUNCTIONS {
         let signature = Signature::exact(parameters, result);

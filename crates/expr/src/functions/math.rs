@@ -1,6 +1,6 @@
 //! Rounding, roots, powers, logarithms, trigonometry and random numbers.
 
-use std::f64::consts::PI;
+use std::f64::consts::{LN_2, PI};
 
 use albireo_types::{Error, Numeric, Result, SqlState};
 
@@ -122,9 +122,22 @@ fn trigonometry(registry: &mut Registry) {
     registry.add::<Float8, Float8>("sinh", |_, x| x.sinh());
     registry.add::<Float8, Float8>("cosh", |_, x| x.cosh());
     registry.add::<Float8, Float8>("tanh", |_, x| x.tanh());
-    registry.add::<Float8, Float8>("asinh", |_, x| x.asinh());
-    registry.add::<Float8, Checked>("acosh", |_, x| in_domain(x, x.acosh()));
+    registry.add::<Float8, Float8>("asinh", |_, x| {
+        inverse_hyperbolic(x.abs(), f64::asinh).copysign(x)
+    });
+    registry.add::<Float8, Checked>("acosh", |_, x| {
+        in_domain(x, inverse_hyperbolic(x, f64::acosh))
+    });
     registry.add::<Float8, Checked>("atanh", |_, x| in_domain(x, x.atanh()));
+}
+
+/// The standard library's formulas overflow for the largest numbers, where both equal ln(2x).
+fn inverse_hyperbolic(x: f64, function: fn(f64) -> f64) -> f64 {
+    if x > 1e100 {
+        x.ln() + LN_2
+    } else {
+        function(x)
+    }
 }
 
 fn in_domain(input: f64, result: f64) -> Result<f64> {

@@ -194,11 +194,11 @@ macro_rules! boxed {
             type Writer = Vec<Value>;
 
             #[inline]
-            fn into_value<'a>(native: Self::Native<'a>) -> Result<Value> {
+            fn into_value(native: Self::Native<'_>) -> Result<Value> {
                 Ok($into_value(native))
             }
 
-            fn write<'a>(native: Self::Native<'a>, writer: &mut Vec<Value>) -> Result<()> {
+            fn write(native: Self::Native<'_>, writer: &mut Vec<Value>) -> Result<()> {
                 writer.push($into_value(native));
                 Ok(())
             }
@@ -333,7 +333,7 @@ fn wrong_argument_count() -> Error {
 // With one marker the parentheses below make no tuple, which is what lets it stand alone.
 macro_rules! arguments {
     ($(($($marker:ident $name:ident),*);)*) => {$(
-        #[allow(unused_parens, unused_variables)]
+        #[allow(unused_parens, unused_variables, clippy::needless_question_mark)]
         impl<$($marker: Argument),*> Arguments for ($($marker),*) {
             const PARAMETERS: &[Parameter] = &[$($marker::PARAMETER),*];
             const NULLABLE: &[bool] = &[$($marker::NULLABLE),*];

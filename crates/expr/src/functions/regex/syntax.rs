@@ -199,7 +199,16 @@ impl Translator<'_> {
             return Err(invalid_regex("quantifier operand invalid"));
         }
         let lazy = if self.eat("?") { "?" } else { "" };
-        self.emit(&format!("{quantifier}{lazy}"), false);
+        // `fancy-regex` refuses to repeat an empty group.
+        let empty = self.output.ends_with("(?:)");
+        self.emit(
+            &if empty {
+                String::new()
+            } else {
+                format!("{quantifier}{lazy}")
+            },
+            false,
+        );
         Ok(())
     }
 
