@@ -1,1 +1,56 @@
-//! Lowering of plans to DataFusion, and our own column operators.
+//! The analytic engine: runs optimized plans over columns, on all cores.
+//!
+//! A plan is lowered each time that it runs, after its scans are open, so the exact bounds of every
+//! column are known. Lowering carries them through the expressions, and picks unchecked 64- or 128-bit
+//! arithmetic only where it cannot overflow.
+//!
+//! - `lower` walks the plan, and says which operators it can take.
+//! - `kernel` compiles expressions, and `data` is what they work on.
+//! - `operator` scans, joins and aggregates. Sorting, limits and exchanges between threads are
+//!   DataFusion's, to which a run of our own operators is one leaf.
+//! - `runtime` has the threads and the memory pool.
+
+mod data;
+mod kernel;
+mod key_set;
+mod lower;
+mod operator;
+mod runtime;
+#[cfg(test)]
+mod tests;
+
+use albireo_engine::analytic::{AnalyticEngine, AnalyticHost, BatchStream};
+use albireo_sql::plan::{Plan, Query};
+use albireo_types::{MemoryBudget, Result};
+
+use crate::lower::Lowering;
+use crate::runtime::Runtime;
+
+pub struct Analytics {
+    runtime: Runtime,
+}
+
+impl Analytics {
+    /// Starts `threads` threads, at a lower priority than the caller's.
+    pub fn new(threads: usize, memory: MemoryBudget) -> Result<Self> {
+        Ok(Self {
+            runtime: Runtime::start(threads.max(1), memory)?,
+        })
+    }
+}
+
+impl AnalyticEngine for Analytics {
+    fn supports(&self, plan: &Plan, _: &Query) -> bool {
+        lower::supports(plan)
+    }
+
+    fn start<'a>(
+        &self,
+        plan: &'a Plan,
+        query: &'a Query,
+        host: &mut dyn AnalyticHost<'a>,
+    ) -> Result<BatchStream> {
+        let relation = Lowering::new(query, host, &self.runtime).lower_root(plan)?;
+        Ok(self.runtime.run(relation.schema(), relation.streams))
+    }
+}

@@ -1,0 +1,202 @@
+//! The stored side of a join, indexed by a 64-bit key.
+//!
+//! The index is a concise hash table (Barber et al., "Memory-Efficient Hash Joins"): a bitmap with a bit
+//! for each bucket, and buckets stored densely in the order of their bits, so that counting the set bits
+//! before a key's bit finds its bucket. Most rows with no match never get past the bitmap, which is small
+//! enough for the cache, and which scans use as their filter. Dense keys are their own bit numbers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
+
+use crate::data::{CHUNK_ROWS, Column, Picks, bits};
+use crate::key_set::KeySet;
+
+pub struct JoinTable {
+    pub key_set: Arc<KeySet>,
+    /// For each word of the bitmap, the number of set bits before it.
+    ranks: Vec<u32>,
+    /// Where each bucket starts in `rows`. Empty when each holds one row.
+    starts: Vec<u32>,
+    rows: Vec<u32>,
+    /// The key of each of `rows`. Empty when the bitmap is exact.
+    keys: Vec<i64>,
+}
+
+/// Rows of the probing chunk and of the table whose keys are equal.
+#[derive(Default)]
+pub struct Pairs {
+    pub probe: Vec<u32>,
+    pub build: Vec<u32>,
+}
+
+/// How far the probing of one chunk has come.
+pub struct Probe {
+    /// The rows that passed the bitmap, and their keys.
+    rows: Picks,
+    keys: ScalarBuffer<i64>,
+    next: usize,
+    /// The entries of the next row's bucket that are done.
+    done: usize,
+}
+
+impl Probe {
+    pub fn is_done(&self) -> bool {
+        self.next == self.rows.len()
+    }
+
+    /// Gives up on the row that the last pairs stopped in the middle of, if `settled` says so.
+    pub fn skip_if(&mut self, settled: impl Fn(u32) -> bool) {
+        if self.done > 0 && settled(self.rows[self.next]) {
+            (self.next, self.done) = (self.next + 1, 0);
+        }
+    }
+}
+
+impl JoinTable {
+    pub const MOST_BYTES_PER_ROW: usize = KeySet::MOST_BYTES_PER_KEY + 32;
+
+    pub fn new(column: &Column) -> Self {
+        let valid = column.nulls().map(|nulls| bits::positions(nulls.inner()));
+        let keys = valid
+            .as_ref()
+            .map_or(column.clone(), |valid| column.select(valid))
+            .integers::<i64>();
+        let key_set = Arc::new(KeySet::new(&keys));
+        let mut buckets = 0;
+        let ranks = key_set.words().iter().map(|word| {
+            buckets += word.count_ones();
+            buckets - word.count_ones()
+        });
+        let mut table = Self {
+            ranks: ranks.collect(),
+            starts: Vec::new(),
+            rows: vec![0; keys.len()],
+            keys: vec![0; if key_set.is_exact() { 0 } else { keys.len() }],
+            key_set,
+        };
+        let mut slots: Vec<u32> = keys.iter().map(|&key| table.bucket(key) as u32).collect();
+        if (buckets as usize) < keys.len() {
+            table.starts = sort_into_buckets(&mut slots, buckets as usize);
+        }
+        for (index, &slot) in slots.iter().enumerate() {
+            table.rows[slot as usize] = valid.as_ref().map_or(index as u32, |valid| valid[index]);
+            if let Some(key) = table.keys.get_mut(slot as usize) {
+                *key = keys[index];
+            }
+        }
+        table
+    }
+
+    pub fn bytes(&self) -> usize {
+        12 * self.ranks.len() + 4 * (self.starts.len() + self.rows.len()) + 8 * self.keys.len()
+    }
+
+    /// The key's bit must be set.
+    #[inline(always)]
+    fn bucket(&self, key: i64) -> usize {
+        let bit = self.key_set.bit(key);
+        let before = self.key_set.words()[bit / 64] & ((1 << (bit % 64)) - 1);
+        (self.ranks[bit / 64] + before.count_ones()) as usize
+    }
+
+    #[inline(always)]
+    fn slots(&self, key: i64) -> Range<usize> {
+        let bucket = self.bucket(key);
+        match self.starts.get(bucket..bucket + 2) {
+            Some(&[start, end]) => start as usize..end as usize,
+            _ => bucket..bucket + 1,
+        }
+    }
+
+    /// The rows that pass the bitmap. If that is exact, all of them have a match.
+    pub fn candidates(&self, keys: &Column) -> BooleanBuffer {
+        let mask = self.key_set.test(keys);
+        keys.nulls()
+            .as_ref()
+            .map(NullBuffer::inner)
+            .map_or(mask.clone(), |valid| &mask & valid)
+    }
+
+    pub fn start_probe(&self, keys: &Column) -> Probe {
+        let rows = bits::positions(&self.candidates(keys));
+        Probe {
+            keys: if rows.len() == keys.len() {
+                keys.integers()
+            } else {
+                keys.select(&rows).integers()
+            },
+            rows,
+            next: 0,
+            done: 0,
+        }
+    }
+
+    /// About a chunk of pairs. If `first_only`, a probing row is in at most one.
+    pub fn next_pairs(&self, probe: &mut Probe, first_only: bool) -> Pairs {
+        if self.starts.is_empty() && self.keys.is_empty() {
+            probe.next = probe.rows.len();
+            return Pairs {
+                probe: probe.rows.to_vec(),
+                build: probe
+                    .keys
+                    .iter()
+                    .map(|&key| self.rows[self.bucket(key)])
+                    .collect(),
+            };
+        }
+        let mut pairs = Pairs {
+            probe: Vec::with_capacity(probe.rows.len()),
+            build: Vec::with_capacity(probe.rows.len()),
+        };
+        for index in probe.next..probe.rows.len() {
+            let (row, key) = (probe.rows[index], probe.keys[index]);
+            let slots = self.slots(key);
+            for slot in slots.start + std::mem::take(&mut probe.done)..slots.end {
+                if pairs.probe.len() >= CHUNK_ROWS {
+                    (probe.next, probe.done) = (index, slot - slots.start);
+                    return pairs;
+                }
+                if self.keys.get(slot).is_none_or(|stored| *stored == key) {
+                    pairs.probe.push(row);
+                    pairs.build.push(self.rows[slot]);
+                    if first_only {
+                        break;
+                    }
+                }
+            }
+        }
+        probe.next = probe.rows.len();
+        pairs
+    }
+
+    /// Calls `mark` with the stored rows that have the probe's keys, until it returns false for one.
+    pub fn mark_matches(&self, probe: &Probe, mark: impl Fn(u32) -> bool) {
+        for &key in probe.keys.iter() {
+            let slots = self.slots(key);
+            let matches =
+                slots.filter(|&slot| self.keys.get(slot).is_none_or(|stored| *stored == key));
+            matches.map(|slot| self.rows[slot]).all(&mark);
+        }
+    }
+}
+
+/// A counting sort: turns each bucket number into a slot, and gives the start of each bucket.
+fn sort_into_buckets(slots: &mut [u32], buckets: usize) -> Vec<u32> {
+    let mut starts = vec![0u32; buckets + 1];
+    for &bucket in slots.iter() {
+        starts[bucket as usize] += 1;
+    }
+    let mut total = 0;
+    for start in &mut starts {
+        total += *start;
+        *start = total;
+    }
+    for slot in slots.iter_mut().rev() {
+        let end = &mut starts[*slot as usize];
+        *end -= 1;
+        *slot = *end;
+    }
+    starts
+}

@@ -1,0 +1,196 @@
+//! The threads that queries run on, and the memory that DataFusion's operators may use.
+
+use std::fmt;
+use std::future::Future;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use albireo_engine::analytic::BatchStream;
+use albireo_types::{Error, MemoryBudget, Reservation, Result};
+use arrow::datatypes::SchemaRef;
+use datafusion_common::DataFusionError;
+use datafusion_execution::TaskContext;
+use datafusion_execution::config::SessionConfig;
+use datafusion_execution::memory_pool::{MemoryPool, MemoryReservation};
+use datafusion_execution::runtime_env::RuntimeEnvBuilder;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::data::CHUNK_ROWS;
+use crate::operator::{ChunkStream, from_datafusion};
+
+/// How much nicer than the rest of the process the threads are, so that transactions go first.
+const NICENESS: i32 = 5;
+
+/// Streams nest as deeply as plans do. Only the part that is used takes memory.
+const STACK_BYTES: usize = 256 << 20;
+
+pub struct Runtime {
+    /// Present until it is dropped.
+    owner: Option<tokio::runtime::Runtime>,
+    handle: tokio::runtime::Handle,
+    pub threads: usize,
+    pub context: Arc<TaskContext>,
+}
+
+impl Runtime {
+    pub fn start(threads: usize, memory: MemoryBudget) -> Result<Self> {
+        let owner = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name("analytics")
+            .thread_stack_size(STACK_BYTES)
+            .on_thread_start(lower_priority)
+            .build()?;
+        // Half is left for the operators that cannot spill.
+        let limit = memory.limit() / 2;
+        let pool = BudgetPool {
+            charged: Mutex::new(memory.reservation()),
+            limit,
+        };
+        let environment = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
+        let mut config = SessionConfig::new().with_batch_size(CHUNK_ROWS);
+        let merge_bytes = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+        *merge_bytes = (*merge_bytes).min(limit / threads / 64);
+        let context = TaskContext::default()
+            .with_session_config(config)
+            .with_runtime(environment.build_arc().map_err(from_datafusion)?);
+        Ok(Self {
+            handle: owner.handle().clone(),
+            owner: Some(owner),
+            threads,
+            context: Arc::new(context),
+        })
+    }
+
+    /// Runs each stream as a task, a little ahead of the reader, for as long as the result lives.
+    pub fn run(&self, schema: SchemaRef, streams: Vec<ChunkStream>) -> BatchStream {
+        let (sender, receiver) = mpsc::channel(streams.len().max(2));
+        let mut tasks = JoinSet::new();
+        for mut chunks in streams {
+            let (sender, schema) = (sender.clone(), schema.clone());
+            let send_all = async move {
+                let batches = async {
+                    while let Some(chunk) = chunks.try_next().await? {
+                        if sender.send(chunk.to_batch(&schema)).await.is_err() {
+                            break;
+                        }
+                    }
+                    Ok(())
+                };
+                if let Err(error) = without_panic(batches).await {
+                    sender.send(Err(error)).await.ok();
+                }
+            };
+            tasks.spawn_on(send_all, &self.handle);
+        }
+        let next = |(mut receiver, mut tasks): (mpsc::Receiver<_>, JoinSet<()>)| async move {
+            if let Some(batch) = receiver.recv().await {
+                return Ok(Some((batch?, (receiver, tasks))));
+            }
+            // Tasks that were cut short by a shutdown must not pass for a complete result.
+            while let Some(outcome) = tasks.join_next().await {
+                outcome.map_err(Error::internal)?;
+            }
+            Ok(None)
+        };
+        stream::try_unfold((receiver, tasks), next).boxed()
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        // A plain drop would block, which Tokio forbids inside another runtime.
+        if let Some(owner) = self.owner.take() {
+            owner.shutdown_background();
+        }
+    }
+}
+
+/// On Linux each thread has its own niceness. Elsewhere this would slow the whole process.
+fn lower_priority() {
+    if cfg!(target_os = "linux")
+        && let Err(error) = rustix::process::nice(NICENESS)
+    {
+        tracing::warn!(%error, "could not lower the priority of an analytic thread");
+    }
+}
+
+async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    AssertUnwindSafe(work)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let message = text
+                .or(panic.downcast_ref::<&str>().copied())
+                .unwrap_or("no message");
+            Err(Error::internal(format!(
+                "an analytic operator failed: {message}"
+            )))
+        })
+}
+
+/// Runs the jobs as tasks and gives their results in order. An error or a drop stops them all.
+pub async fn in_parallel<T, Job>(jobs: Vec<Job>) -> Result<Vec<T>>
+where
+    T: Send + 'static,
+    Job: Future<Output = Result<T>> + Send + 'static,
+{
+    let mut results = Vec::with_capacity(jobs.len());
+    let mut tasks = JoinSet::new();
+    let alone = jobs.len() == 1;
+    for (position, job) in jobs.into_iter().enumerate() {
+        if alone {
+            return Ok(vec![job.await?]);
+        }
+        tasks.spawn(without_panic(job).map(move |result| (position, result)));
+    }
+    while let Some(outcome) = tasks.join_next().await {
+        let (position, result) = outcome.map_err(Error::internal)?;
+        results.push((position, result?));
+    }
+    results.sort_by_key(|(position, _)| *position);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
+/// Charges DataFusion's memory to the node's budget. A refusal makes a sort spill.
+#[derive(Debug)]
+struct BudgetPool {
+    charged: Mutex<Reservation>,
+    limit: usize,
+}
+
+impl MemoryPool for BudgetPool {
+    fn name(&self) -> &str {
+        "budget"
+    }
+
+    fn grow(&self, _: &MemoryReservation, bytes: usize) {
+        self.charged.lock().force_grow(bytes);
+    }
+
+    fn shrink(&self, _: &MemoryReservation, bytes: usize) {
+        self.charged.lock().shrink(bytes);
+    }
+
+    fn try_grow(&self, _: &MemoryReservation, bytes: usize) -> datafusion_common::Result<()> {
+        let mut charged = self.charged.lock();
+        if charged.bytes().saturating_add(bytes) <= self.limit && charged.grow(bytes).is_ok() {
+            return Ok(());
+        }
+        let message = format!("Failed on a request for {bytes} bytes to sort or exchange rows.");
+        Err(DataFusionError::ResourcesExhausted(message))
+    }
+
+    fn reserved(&self) -> usize {
+        self.charged.lock().bytes()
+    }
+}
+
+impl fmt::Display for BudgetPool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} of {} bytes", self.reserved(), self.limit)
+    }
+}
