@@ -26,6 +26,7 @@ pub use aggregate::{Accumulator, Aggregate, AggregateKind};
 pub use cast::CastContext;
 pub use environment::{Environment, Scope, SessionFunction};
 pub use function::{Builtin, Function, Volatility};
+pub use functions::array::stack as stack_arrays;
 pub use functions::like::like_prefix;
 pub use functions::quote::{quote_identifier, quote_literal};
 pub use resolve::{FunctionKind, Resolved};

@@ -87,6 +87,7 @@ fn regular_expressions() {
         ("regexp_replace", "a b;(\\w)\\M;<\\1>;g", "<a> <b>"),
         ("regexp_replace", "abc;b*;-;g", "-a--c-"),
         ("substring", "ab;#\"ab;#", "ab"),
+        ("substring", "xabcd;a|abc|ab", "abc"),
         ("regexp_match", "ab;(a)(x)?", "{a,NULL}"),
         ("regexp_split_to_array", "a b  c;\\s*", "{a,b,c}"),
     ]);

@@ -17,6 +17,8 @@ use syntax::{Options, similar_to_regex, translate};
 
 /// Longer patterns would compile to more than the matcher allows anyway.
 const MAX_PATTERN_BYTES: usize = 1 << 20;
+/// The search for the longest alternative can take exponential time. Past this, the first one stands.
+const MAX_STEPS_TO_LONGEST: usize = 100_000;
 
 pub fn register(registry: &mut Registry) {
     operators::<Text>(registry);
@@ -109,7 +111,13 @@ fn replacing(registry: &mut Registry) {
         -> Result<Text>);
 }
 
-struct Regex(fancy_regex::Regex);
+struct Regex {
+    /// Takes the first alternative that matches, mostly in linear time.
+    first: fancy_regex::Regex,
+    /// Takes the longest, as PostgreSQL does, by trying them all. It runs only where `first` matched.
+    longest: Option<fancy_regex::Regex>,
+}
+
 struct Caseless(Regex);
 
 impl Prepare for Regex {
@@ -135,20 +143,38 @@ impl Regex {
             return Err(invalid_regex("regular expression is too complex"));
         }
         let translated = translate(pattern, options)?;
-        let regex = RegexBuilder::new(&translated).build();
-        regex.map(Self).map_err(invalid_regex)
+        let mut builder = RegexBuilder::new(&translated.pattern);
+        let first = builder.build().map_err(invalid_regex)?;
+        builder
+            .leftmost_longest(true)
+            .backtrack_limit(MAX_STEPS_TO_LONGEST);
+        let longest = translated.wants_longest.then(|| builder.build());
+        let longest = longest.transpose().map_err(invalid_regex)?;
+        Ok(Self { first, longest })
+    }
+
+    fn find<'t>(&self, text: &'t str, from: usize) -> Result<Option<Match<'t>>> {
+        let found = self
+            .first
+            .captures_from_pos(text, from)
+            .map_err(invalid_regex)?;
+        Ok(found.map(Match).map(|found| {
+            let (start, end) = found.span();
+            let longest = self.longest.as_ref().filter(|_| end < text.len());
+            let longest = longest.and_then(|regex| regex.captures_from_pos(text, start).ok()?);
+            longest.map_or(found, Match)
+        }))
     }
 
     fn is_match(&self, text: &str) -> Result<bool> {
-        self.0.is_match(text).map_err(invalid_regex)
+        self.first.is_match(text).map_err(invalid_regex)
     }
 
     /// The matches from a byte offset on. An empty one may directly follow another, as in PostgreSQL.
     fn matches<'t>(&self, text: &'t str, start: usize) -> impl Iterator<Item = Result<Match<'t>>> {
         let mut next = Some(start);
         std::iter::from_fn(move || {
-            let found = self.0.captures_from_pos(text, next.take()?).transpose()?;
-            let found = found.map(Match).map_err(invalid_regex);
+            let found = self.find(text, next.take()?).transpose()?;
             next = found.as_ref().ok().and_then(|found| match found.span() {
                 (start, end) if start < end => Some(end),
                 (_, end) => text[end..].chars().next().map(|c| end + c.len_utf8()),
@@ -282,7 +308,7 @@ fn locate(
         .take(nth - 1)
         .try_for_each(|found| found.map(drop))?;
     // A pattern without groups is its own first group.
-    let group = if group == 1 && regex.0.captures_len() == 1 {
+    let group = if group == 1 && regex.first.captures_len() == 1 {
         0
     } else {
         group

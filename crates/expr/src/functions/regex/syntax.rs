@@ -74,7 +74,13 @@ impl Options {
     }
 }
 
-pub fn translate(mut pattern: &str, mut options: Options) -> Result<String> {
+pub struct Translation {
+    pub pattern: String,
+    /// Whether it has alternatives, and no quantifier that asks for a short match.
+    pub wants_longest: bool,
+}
+
+pub fn translate(mut pattern: &str, mut options: Options) -> Result<Translation> {
     if !options.literal {
         if let Some(rest) = pattern.strip_prefix("***=") {
             (pattern, options.literal) = (rest, true);
@@ -97,11 +103,16 @@ pub fn translate(mut pattern: &str, mut options: Options) -> Result<String> {
         options,
         output: String::new(),
         repeatable: false,
+        has_alternatives: false,
+        has_lazy_quantifier: false,
     };
     while let Some(character) = translator.rest.next() {
         translator.step(character)?;
     }
-    Ok(translator.output)
+    Ok(Translation {
+        wants_longest: translator.has_alternatives && !translator.has_lazy_quantifier,
+        pattern: translator.output,
+    })
 }
 
 enum Escape {
@@ -117,6 +128,8 @@ struct Translator<'a> {
     output: String,
     /// Whether a quantifier may come next.
     repeatable: bool,
+    has_alternatives: bool,
+    has_lazy_quantifier: bool,
 }
 
 impl Translator<'_> {
@@ -145,7 +158,10 @@ impl Translator<'_> {
             '.' => self.emit(if single_line { "." } else { "(?s:.)" }, true),
             '^' => self.emit(if line_anchors { "(?m:^)" } else { "\\A" }, false),
             '$' => self.emit(if line_anchors { "(?m:$)" } else { "\\z" }, false),
-            '|' => self.emit("|", false),
+            '|' => {
+                self.has_alternatives = true;
+                self.emit("|", false);
+            }
             ')' => self.emit(")", true),
             '(' if self.eat("?#") => _ = self.rest.find(|&c| c == ')'),
             '(' => {
@@ -199,6 +215,7 @@ impl Translator<'_> {
             return Err(invalid_regex("quantifier operand invalid"));
         }
         let lazy = if self.eat("?") { "?" } else { "" };
+        self.has_lazy_quantifier |= !lazy.is_empty();
         // `fancy-regex` refuses to repeat an empty group.
         let empty = self.output.ends_with("(?:)");
         self.emit(
