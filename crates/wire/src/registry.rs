@@ -8,8 +8,13 @@ use albireo_types::{Error, Result, SqlState};
 use parking_lot::Mutex;
 
 pub(crate) struct Registry {
-    sessions: Mutex<HashMap<i32, (Vec<u8>, Arc<Interrupt>)>>,
+    sessions: Mutex<HashMap<i32, Cancellable>>,
     limit: usize,
+}
+
+struct Cancellable {
+    secret: Vec<u8>,
+    interrupt: Arc<Interrupt>,
 }
 
 /// Removes its session from the registry when dropped.
@@ -40,7 +45,8 @@ impl Registry {
             );
             return Err(error.with_detail(format!("The limit is {} connections.", self.limit)));
         }
-        sessions.insert(process_id, (secret.to_vec(), interrupt));
+        let secret = secret.to_vec();
+        sessions.insert(process_id, Cancellable { secret, interrupt });
         Ok(Registration {
             registry: self,
             process_id,
@@ -49,10 +55,10 @@ impl Registry {
 
     /// Does nothing, and tells nothing, if there is no such session or the secret is wrong.
     pub fn cancel(&self, process_id: i32, secret: &[u8]) {
-        if let Some((expected, interrupt)) = self.sessions.lock().get(&process_id)
-            && equal_in_constant_time(expected, secret)
+        if let Some(session) = self.sessions.lock().get(&process_id)
+            && equal_in_constant_time(&session.secret, secret)
         {
-            interrupt.cancel();
+            session.interrupt.cancel();
         }
     }
 }
