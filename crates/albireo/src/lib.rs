@@ -1,1 +1,0 @@
-//! A PostgreSQL-compatible hybrid row/column database.

@@ -1,0 +1,58 @@
+//! The `albireo` command: configuration, and the wiring of a node.
+
+mod directory;
+mod http;
+mod node;
+mod settings;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+use crate::settings::{Options, Settings};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A PostgreSQL-compatible hybrid row/column database.
+#[derive(Parser)]
+#[command(name = "albireo", version)]
+enum Command {
+    /// Runs a node in the foreground, founding a cluster of one if its data directory is empty.
+    Start(Options),
+}
+
+fn main() -> ExitCode {
+    let Command::Start(options) = Command::parse();
+    let Err(error) = start(options) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("albireo: {error:#}");
+    if let Some(error) = error.downcast_ref::<albireo_types::Error>() {
+        for sentence in [&error.detail, &error.hint].into_iter().flatten() {
+            eprintln!("{sentence}");
+        }
+    }
+    ExitCode::FAILURE
+}
+
+fn start(options: Options) -> Result<()> {
+    let settings = Settings::resolve(options)?;
+    // openraft narrates every election and checkpoint at the info level.
+    let filter = EnvFilter::try_new(format!("{},openraft=error", settings.log_level))?;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("could not start the main runtime")?;
+    let result = runtime.block_on(node::run(settings));
+    runtime.shutdown_background();
+    result
+}

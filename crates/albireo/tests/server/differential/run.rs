@@ -1,0 +1,343 @@
+//! Sends the generated statements to both servers and compares the answers.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use tokio_postgres::Client;
+
+use super::answer::{Answer, Statement};
+use super::generator::{Generator, Schema};
+use super::postgres::Postgres;
+use super::{changes, queries};
+use crate::support::{Node, rows};
+
+/// So small that a few changes seal a segment, and a table has several.
+const SEGMENT_ROWS: &str = "32";
+/// A run stops once it has this many.
+const MAX_MISMATCHES: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    Postgres,
+    Row,
+    Column,
+}
+
+/// Rewrites the SQL that one side gets, to plant a bug.
+pub type Tamper = fn(Side, &str) -> String;
+
+pub struct Mismatch {
+    pub side: Side,
+    pub sql: String,
+    difference: String,
+    /// How many changes came before it.
+    changes: usize,
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            side,
+            sql,
+            difference,
+            changes,
+        } = self;
+        write!(
+            formatter,
+            "After {changes} changes, the {side:?} engine answered\n{sql}\nwith {difference}"
+        )
+    }
+}
+
+pub struct Run {
+    seed: u64,
+    generator: Generator,
+    tamper: Tamper,
+    oracle: Client,
+    albireo: Client,
+    /// The schema at BEGIN and at each savepoint. Empty outside a transaction.
+    savepoints: Vec<Schema>,
+    changes: Vec<String>,
+    mismatches: Vec<Mismatch>,
+    /// Whether a change had different effects, after which all answers may differ.
+    diverged: bool,
+    coverage: Coverage,
+    _servers: (Postgres, Node),
+}
+
+#[derive(Debug, Default)]
+struct Coverage {
+    constructs: BTreeSet<&'static str>,
+    queries: usize,
+    with_rows: usize,
+    with_errors: usize,
+    in_transactions: usize,
+    column_plans: usize,
+    seals: usize,
+    merges: usize,
+}
+
+impl Run {
+    pub async fn start(seed: u64, tamper: Tamper) -> Self {
+        println!("DIFFERENTIAL_SEED={seed}");
+        let mut postgres = Postgres::start();
+        let node = Node::start_with(&["--segment-rows", SEGMENT_ROWS]);
+        let mut run = Self {
+            seed,
+            generator: Generator::new(seed),
+            tamper,
+            oracle: postgres.connect().await,
+            albireo: node.connect().await,
+            savepoints: Vec::new(),
+            changes: Vec::new(),
+            mismatches: Vec::new(),
+            diverged: false,
+            coverage: Coverage::default(),
+            _servers: (postgres, node),
+        };
+        run.must_succeed("SET TimeZone = 'UTC'").await;
+        for sql in run.generator.set_up() {
+            run.must_succeed(&sql).await;
+        }
+        run
+    }
+
+    pub async fn compare(&mut self, queries: usize) {
+        self.run_until(queries, MAX_MISMATCHES).await;
+    }
+
+    pub async fn first_mismatch(&mut self, queries: usize) -> Option<&Mismatch> {
+        self.run_until(queries, 1).await;
+        self.mismatches.first()
+    }
+
+    async fn run_until(&mut self, queries: usize, mismatches: usize) {
+        while self.coverage.queries < queries
+            && self.mismatches.len() < mismatches
+            && !self.diverged
+        {
+            self.generator.constructs.clear();
+            match self.generator.below(100) {
+                0..72 => self.query().await,
+                72..90 => self.change().await,
+                90..96 => self.control_transaction().await,
+                _ => self.upkeep().await,
+            }
+        }
+    }
+
+    async fn ask(&self, side: Side, statement: &Statement, is_query: bool) -> Answer {
+        let client = if side == Side::Postgres {
+            &self.oracle
+        } else {
+            &self.albireo
+        };
+        // A query that fails must not end the transaction.
+        let guarded = is_query && !self.savepoints.is_empty();
+        if guarded {
+            rows(client, "SAVEPOINT guard").await;
+        }
+        let answer = Answer::ask(
+            client,
+            &(self.tamper)(side, &statement.sql),
+            statement,
+            is_query,
+        )
+        .await;
+        if guarded {
+            rows(client, "ROLLBACK TO guard; RELEASE guard").await;
+        }
+        answer
+    }
+
+    async fn use_engine(&self, side: Side) {
+        let engine = if side == Side::Row { "row" } else { "column" };
+        rows(&self.albireo, &format!("SET albireo.engine = '{engine}'")).await;
+    }
+
+    fn report(&mut self, side: Side, sql: &str, difference: Option<String>) {
+        let (sql, changes) = (sql.to_owned(), self.changes.len());
+        self.mismatches
+            .extend(difference.map(|difference| Mismatch {
+                side,
+                sql,
+                difference,
+                changes,
+            }));
+    }
+
+    async fn query(&mut self) {
+        let query = self.generator.query();
+        let expected = self.ask(Side::Postgres, &query, true).await;
+        for side in [Side::Row, Side::Column] {
+            self.use_engine(side).await;
+            let answer = self.ask(side, &query, true).await;
+            self.report(side, &query.sql, answer.difference(&expected));
+            if !answer.is_error() && self.coverage.queries.is_multiple_of(4) {
+                self.check_scans(side, &query.sql).await;
+            }
+        }
+        let coverage = &mut self.coverage;
+        coverage.queries += 1;
+        coverage.with_errors += usize::from(expected.is_error());
+        coverage.in_transactions += usize::from(!self.savepoints.is_empty());
+        if expected.has_rows() {
+            coverage.with_rows += 1;
+            coverage.constructs.append(&mut self.generator.constructs);
+        }
+    }
+
+    /// Each engine must read its own store.
+    async fn check_scans(&mut self, side: Side, sql: &str) {
+        let plan = rows(&self.albireo, &format!("EXPLAIN {sql}"))
+            .await
+            .join("\n");
+        let reads_columns = plan.contains("Column Scan");
+        let reads_rows = plan.contains("Row Scan") || plan.contains("Index Scan");
+        self.coverage.column_plans += usize::from(reads_columns);
+        let wrong = if side == Side::Row {
+            reads_columns
+        } else {
+            reads_rows
+        };
+        self.report(
+            side,
+            sql,
+            wrong.then(|| format!("a scan of the other store:\n{plan}")),
+        );
+    }
+
+    /// Gives whether it succeeded.
+    async fn apply(&mut self, statement: &Statement, side: Side) -> bool {
+        let expected = self.ask(Side::Postgres, statement, false).await;
+        let difference = self.ask(side, statement, false).await.difference(&expected);
+        self.diverged |= difference.is_some();
+        self.report(side, &statement.sql, difference);
+        self.changes.push(statement.sql.clone());
+        !expected.is_error()
+    }
+
+    async fn must_succeed(&mut self, sql: &str) {
+        let succeeded = self.apply(&Statement::new(sql), Side::Row).await;
+        assert!(succeeded, "PostgreSQL refused {sql}");
+    }
+
+    async fn change(&mut self) {
+        let (schema, change) = (self.generator.schema.clone(), self.generator.change());
+        let side = self.generator.pick(&[Side::Row, Side::Column]);
+        self.use_engine(side).await;
+        if self.apply(&change, side).await {
+            self.coverage
+                .constructs
+                .append(&mut self.generator.constructs);
+        } else if self.savepoints.is_empty() {
+            self.generator.schema = schema;
+        } else {
+            self.roll_back().await;
+        }
+    }
+
+    /// To the last savepoint, or else the whole transaction.
+    async fn roll_back(&mut self) {
+        self.generator.schema = self.savepoints.pop().unwrap();
+        let sql = if self.savepoints.is_empty() {
+            "ROLLBACK"
+        } else {
+            "ROLLBACK TO step; RELEASE step"
+        };
+        self.must_succeed(sql).await;
+    }
+
+    async fn control_transaction(&mut self) {
+        let sql = match self.generator.below(5) {
+            _ if self.savepoints.is_empty() => self.generator.one_of(
+                "BEGIN; BEGIN ISOLATION LEVEL REPEATABLE READ; BEGIN ISOLATION LEVEL SERIALIZABLE",
+            ),
+            0 => "SAVEPOINT step",
+            1 => return self.roll_back().await,
+            _ => {
+                self.savepoints.clear();
+                return self.must_succeed("COMMIT").await;
+            }
+        };
+        self.savepoints.push(self.generator.schema.clone());
+        self.must_succeed(sql).await;
+    }
+
+    async fn segments(&self) -> BTreeSet<String> {
+        rows(&self.albireo, "SELECT id FROM albireo.segments")
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// What must change no answer: sealing, merging and collecting garbage.
+    async fn upkeep(&mut self) {
+        if !self.savepoints.is_empty() {
+            return;
+        }
+        let table = self
+            .generator
+            .pick(&self.generator.schema.tables.clone())
+            .name;
+        let action = self
+            .generator
+            .one_of("flush; flush; flush; compact; VACUUM");
+        let sql = match action {
+            "VACUUM" => format!("VACUUM {table}"),
+            _ => format!("SELECT albireo.{action}('{table}')"),
+        };
+        let before = self.segments().await;
+        rows(&self.albireo, &sql).await;
+        self.changes.push(sql);
+        let after = self.segments().await;
+        self.coverage.seals += usize::from(action == "flush" && after.len() > before.len());
+        let merged = before.difference(&after).count() > 1 && !after.is_subset(&before);
+        self.coverage.merges += usize::from(merged);
+
+        let check = format!("SELECT * FROM albireo.check_table('{table}')");
+        let problems = rows(&self.albireo, &check).await;
+        self.report(Side::Column, &check, problems.into_iter().next());
+    }
+
+    /// Every change so far, one to a line.
+    pub fn script(&self) -> String {
+        self.changes.join(";\n") + ";\n"
+    }
+
+    pub fn assert_agreement(&self) {
+        if self.mismatches.is_empty() {
+            return;
+        }
+        let path = format!(
+            "{}/differential-{}.sql",
+            env!("CARGO_TARGET_TMPDIR"),
+            self.seed
+        );
+        std::fs::write(&path, self.script()).unwrap();
+        let mismatches: Vec<String> = self.mismatches.iter().map(Mismatch::to_string).collect();
+        panic!(
+            "{}\n\nDIFFERENTIAL_SEED={}; the changes are in {path}",
+            mismatches.join("\n\n"),
+            self.seed
+        );
+    }
+
+    /// Guards against a run that agrees because it tries too little.
+    pub fn assert_coverage(&self) {
+        let coverage = &self.coverage;
+        println!("{coverage:?}");
+        let constructs = queries::CONSTRUCTS
+            .split(';')
+            .chain(changes::CONSTRUCTS.split(';'));
+        let missed: Vec<_> = constructs
+            .filter(|name| !coverage.constructs.contains(name.trim()))
+            .collect();
+        assert!(missed.is_empty(), "never compared: {missed:?}");
+        assert!(coverage.with_rows > coverage.queries * 6 / 10);
+        assert!((1..coverage.queries / 10).contains(&coverage.with_errors));
+        assert!(coverage.in_transactions > coverage.queries / 10);
+        assert!(coverage.column_plans > coverage.queries / 8);
+        assert!(coverage.seals > 0 && coverage.merges > 0);
+    }
+}

@@ -1,0 +1,9 @@
+//! Tests of a real node, through its sockets. They share one binary, so that it is linked once.
+
+mod bad_input;
+mod crashes;
+mod differential;
+mod protocol;
+mod sql_files;
+mod start_up;
+mod support;

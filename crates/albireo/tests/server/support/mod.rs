@@ -1,0 +1,203 @@
+//! Starts nodes on free ports, and talks to them.
+
+pub mod raw;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
+
+pub const PASSWORD: &str = "test password";
+
+/// Longer than anything here should take on a busy machine. It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// `albireo start`, unaffected by the settings of whoever runs the tests.
+pub fn start_command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_albireo"));
+    for (name, _) in std::env::vars_os() {
+        if name.to_string_lossy().starts_with("ALBIREO_") {
+            command.env_remove(name);
+        }
+    }
+    // Variables, so that a test's flags override them.
+    command.env("ALBIREO_LISTEN", "127.0.0.1:0");
+    command.env("ALBIREO_HTTP_LISTEN", "127.0.0.1:0");
+    command.env("ALBIREO_MEMORY", "2GiB");
+    command.arg("start");
+    command
+}
+
+/// A node in a temporary directory. Dropping it kills the process, and shows its log if the test failed.
+pub struct Node {
+    command: Command,
+    process: Option<Child>,
+    home: TempDir,
+    /// What the node printed once it was ready.
+    pub banner: String,
+}
+
+impl Node {
+    pub fn start() -> Node {
+        Node::start_with(&[])
+    }
+
+    pub fn start_with(flags: &[&str]) -> Node {
+        let mut node = Node::prepare();
+        node.command().args(flags);
+        node.restart();
+        node
+    }
+
+    /// A node that has not run yet.
+    pub fn prepare() -> Node {
+        let home = tempfile::tempdir().unwrap();
+        let mut command = start_command();
+        command.env("ALBIREO_DATA", home.path().join("data"));
+        command.env("ALBIREO_PASSWORD", PASSWORD);
+        Node {
+            command,
+            process: None,
+            home,
+            banner: String::new(),
+        }
+    }
+
+    /// The command of the next start.
+    pub fn command(&mut self) -> &mut Command {
+        &mut self.command
+    }
+
+    /// Kills the node if it runs, and starts it on the same directory and new ports.
+    pub fn restart(&mut self) {
+        if let Err(log) = self.try_restart() {
+            panic!("the node did not start: {log}");
+        }
+    }
+
+    /// Fails with what the node said, if it refuses to start.
+    pub fn try_restart(&mut self) -> Result<(), String> {
+        self.kill();
+        let earlier_log = self.log().len();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path("log"))
+            .unwrap();
+        let spawned = self.command.stdout(Stdio::piped()).stderr(log).spawn();
+        let process = self.process.insert(spawned.unwrap());
+        self.banner.clear();
+        for line in BufReader::new(process.stdout.take().unwrap()).lines() {
+            self.banner += &(line.unwrap() + "\n");
+            if self.banner.contains(" psql ") {
+                return Ok(());
+            }
+        }
+        assert!(!process.wait().unwrap().success());
+        Err(self.log().split_off(earlier_log))
+    }
+
+    /// Like `kill -9`.
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    /// Signals the node, and waits for it to exit.
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        let process = self.process.as_mut().expect("the node runs");
+        kill_process(Pid::from_child(process), signal).unwrap();
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(status) = process.try_wait().unwrap() {
+                self.process = None;
+                return status;
+            }
+            assert!(Instant::now() < deadline, "the node does not stop");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// A path in the node's temporary directory, whose `data` is the data directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port_after(" -p ")
+    }
+
+    pub fn http_port(&self) -> u16 {
+        self.port_after("http://127.0.0.1:")
+    }
+
+    fn port_after(&self, marker: &str) -> u16 {
+        let (_, rest) = self.banner.rsplit_once(marker).unwrap();
+        rest.split([' ', '/']).next().unwrap().parse().unwrap()
+    }
+
+    /// How to connect as the superuser.
+    pub fn config(&self) -> Config {
+        let mut config = Config::new();
+        config.host("127.0.0.1").port(self.port());
+        config
+            .user("postgres")
+            .password(PASSWORD)
+            .dbname("postgres");
+        config
+    }
+
+    pub async fn connect(&self) -> Client {
+        connect(&self.config()).await.unwrap()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("The node's log:\n{}", self.log());
+        }
+    }
+}
+
+pub async fn connect(config: &Config) -> Result<Client, tokio_postgres::Error> {
+    let (client, connection) = config.connect(NoTls).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+/// Runs a simple query, and returns each row with `|` between its values.
+pub async fn rows(client: &Client, sql: &str) -> Vec<String> {
+    let messages = client.simple_query(sql).await;
+    let messages = messages.unwrap_or_else(|error| panic!("{sql:.200}: {error:?}"));
+    let line = |message: &SimpleQueryMessage| match message {
+        SimpleQueryMessage::Row(row) => {
+            let values = (0..row.len()).map(|column| row.get(column).unwrap_or("NULL"));
+            Some(values.collect::<Vec<_>>().join("|"))
+        }
+        _ => None,
+    };
+    messages.iter().filter_map(line).collect()
+}
+
+/// The SQLSTATE of what must be an error from the server.
+#[track_caller]
+pub fn state<T>(result: Result<T, tokio_postgres::Error>) -> String {
+    let error = result.err().expect("an error");
+    let code = error
+        .code()
+        .unwrap_or_else(|| panic!("no SQLSTATE in {error:?}"));
+    code.code().to_owned()
+}
