@@ -47,6 +47,8 @@ pub struct Sequence {
     pub min: i64,
     pub max: i64,
     pub cycle: bool,
+    /// New at each restart. The position is stored apart, by generation, so a restart can roll back.
+    pub generation: u64,
     /// The serial or identity column with which it is dropped.
     pub owned_by: Option<(Oid, ColumnId)>,
 }

@@ -1,0 +1,87 @@
+//! Reads the analytic engine's batches as rows, and serves it while it lowers a plan.
+
+use std::sync::Arc;
+
+use albireo_expr::Scope;
+use albireo_sql::explain::NodeActuals;
+use albireo_sql::plan::{Plan, Scan};
+use albireo_types::memory::MemoryBudget;
+use albireo_types::{Result, Value, column};
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema};
+use futures::TryStreamExt;
+
+use super::buffer::Meter;
+use super::{Consumer, Executor, Flow, settle};
+use crate::analytic::AnalyticHost;
+use crate::session::Context;
+
+impl<'a> Executor<'a> {
+    pub(super) fn run_vectorized(&mut self, plan: &'a Plan, consumer: Consumer<'_, 'a>) -> Flow {
+        let (context, query) = (self.context, self.query);
+        let mut batches = context.engine().analytics.start(plan, query, self)?;
+        while let Some(batch) = context.session.watchdog.wait(batches.try_next())? {
+            let mut readers = Vec::with_capacity(plan.output.len());
+            for (var, array) in plan.output.iter().zip(batch.columns()) {
+                readers.push((*var, column::Reader::new(array, query.var_type(*var))?));
+            }
+            for row in 0..batch.num_rows() {
+                context.tick()?;
+                for (var, reader) in &readers {
+                    self.set(*var, reader.value(row)?);
+                }
+                consumer(self)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> AnalyticHost<'a> for Executor<'a> {
+    fn open_scan(&mut self, scan: &Scan) -> Result<albireo_columnar::Scan> {
+        let Context {
+            access,
+            view,
+            session,
+            ..
+        } = self.context;
+        session.scans.columns.update(|count| count + 1);
+        let columns: Vec<_> = scan.columns.iter().map(|(id, _)| *id).collect();
+        access.column_scan(view, &scan.table, &columns)
+    }
+
+    fn run_rows(&mut self, plan: &'a Plan) -> Result<RecordBatch> {
+        let mut meter = Meter::new(self.memory());
+        let mut columns = vec![Vec::new(); plan.output.len()];
+        let mut rows = 0;
+        settle(self.run(plan, &mut |this| {
+            rows += 1;
+            for (var, column) in plan.output.iter().zip(&mut columns) {
+                meter.add(size_of::<Value>() + this.var(*var).heap_size())?;
+                column.push(this.var(*var).clone());
+            }
+            Ok(())
+        }))?;
+        let (mut fields, mut arrays) = (Vec::new(), Vec::new());
+        for (var, values) in plan.output.iter().zip(columns) {
+            let array = column::build(self.query.var_type(*var), &values);
+            fields.push(Field::new(
+                var.0.to_string(),
+                array.data_type().clone(),
+                true,
+            ));
+            arrays.push(array);
+        }
+        let schema = Arc::new(Schema::new(fields));
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(RecordBatch::try_new_with_options(schema, arrays, &options)?)
+    }
+
+    fn memory(&self) -> &MemoryBudget {
+        self.context.engine().database.memory()
+    }
+
+    fn actuals(&self, plan: &Plan) -> Option<Arc<NodeActuals>> {
+        self.actuals.map(|actuals| actuals[plan.id].clone())
+    }
+}
