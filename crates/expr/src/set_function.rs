@@ -142,6 +142,20 @@ pub(crate) fn register(registry: &mut Registry) {
         time_series(values, environment.format().zone.clone())
     });
     zoned.volatility = Volatility::Stable;
+    let parameters = [
+        Type::TIMESTAMPTZ,
+        Type::TIMESTAMPTZ,
+        Type::INTERVAL,
+        Type::TEXT,
+    ];
+    registry.set(
+        SERIES,
+        Signature::exact(&parameters, Type::TIMESTAMPTZ),
+        |values, _| {
+            let zone = text_at(values, 3).unwrap_or_default();
+            time_series(values, TimeZone::parse_with_abbreviations(zone)?)
+        },
+    );
 
     let signature = Signature::new(&[Parameter::Array], Parameter::Element);
     registry.set("unnest", signature, |values, _| elements(&values[0]));
@@ -247,6 +261,7 @@ fn time_series(values: &[Value], zone: TimeZone) -> Result<SetRows> {
         Value::Timestamp(start),
         Value::Timestamp(stop),
         Value::Interval(step),
+        ..,
     ] = *values
     else {
         return Err(mistyped(&values[0]));

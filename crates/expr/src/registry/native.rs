@@ -174,7 +174,7 @@ macro_rules! boxed {
             type Reader = Values;
 
             #[inline]
-            fn from_value<'a>(value: &'a Value) -> Result<$input> {
+            fn from_value(value: &Value) -> Result<Self::Native<'_>> {
                 $from_value(value).ok_or_else(|| mistyped(value))
             }
 
@@ -183,7 +183,7 @@ macro_rules! boxed {
             }
 
             #[inline]
-            fn read<'a>(reader: &'a Values, row: usize) -> Result<$input> {
+            fn read(reader: &Values, row: usize) -> Result<Self::Native<'_>> {
                 Self::from_value(reader.at(row))
             }
         }

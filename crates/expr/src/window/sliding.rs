@@ -9,12 +9,15 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use albireo_types::{Result, Value};
+use albireo_types::{Error, Result, SqlState, Value};
 use smallvec::SmallVec;
 
 use super::Partition;
 use super::frame::Frames;
 use crate::{Accumulator, Aggregate, AggregateKind, Environment};
+
+/// A running `array_agg` or `string_agg` grows with the square of the number of rows.
+const MAX_RESULT_BYTES: usize = 1 << 30;
 
 pub fn aggregate(
     function: &Aggregate,
@@ -25,19 +28,31 @@ pub fn aggregate(
     let add = |accumulator: &mut dyn Accumulator, rows: Range<usize>| {
         inputs(partition, rows).try_for_each(|values| accumulator.update(&values, environment))
     };
-    let afresh = |parts: &[Range<usize>]| {
-        environment.check_interrupt()?;
+    let afresh = |parts: &[Range<usize>]| -> Result<_> {
         let mut accumulator = (function.start)();
         parts
             .iter()
             .try_for_each(|part| add(&mut *accumulator, part.clone()))?;
         Ok(accumulator)
     };
+    let mut result_bytes = 0;
+    let mut finish = |accumulator: &dyn Accumulator| {
+        environment.check_interrupt()?;
+        let value = accumulator.finish(environment)?;
+        if matches!(value, Value::Array(_) | Value::Text(_) | Value::Bytea(_)) {
+            result_bytes += value.heap_size();
+        }
+        if result_bytes > MAX_RESULT_BYTES {
+            let message = format!(
+                "the results of {} over one partition exceed 1 GB",
+                function.name
+            );
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+        Ok(value)
+    };
     if frames.excludes_rows() {
-        let value = |row| -> Result<Value> {
-            let accumulator: Result<_> = afresh(&frames.parts(row)?);
-            accumulator?.finish(environment)
-        };
+        let value = |row| finish(&*afresh(&frames.parts(row)?)?);
         return (0..partition.rows).map(value).collect();
     }
     match function.kind {
@@ -68,8 +83,7 @@ pub fn aggregate(
             accumulator = afresh(std::slice::from_ref(&span))?;
         }
         held = span;
-        results.push(accumulator.finish(environment)?);
-        environment.check_interrupt()?;
+        results.push(finish(&*accumulator)?);
     }
     Ok(results)
 }
