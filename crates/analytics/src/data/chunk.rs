@@ -4,6 +4,7 @@
 //! Keeping that form means that a column which is never read is never copied, and that a function of
 //! a column can run once for each entry.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use albireo_types::Result;
@@ -12,7 +13,7 @@ use arrow::array::{
     new_empty_array,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
-use arrow::compute::{concat, take};
+use arrow::compute::{concat, partition, take};
 use arrow::datatypes::{ByteViewType, DataType, SchemaRef};
 
 use super::{Shape, bits};
@@ -231,6 +232,15 @@ impl Chunk {
         (0..self.rows)
             .step_by(CHUNK_ROWS)
             .map(move |start| self.piece(start))
+    }
+
+    /// The stretches of rows in which all these columns stay the same.
+    pub fn runs(&self, columns: &[usize]) -> Result<Vec<Range<usize>>> {
+        if columns.is_empty() {
+            return Ok(std::iter::once(0..self.rows).collect());
+        }
+        let arrays = columns.iter().map(|&column| self.columns[column].flat());
+        Ok(partition(&arrays.collect::<Result<Vec<_>>>()?)?.ranges())
     }
 
     /// A copy to store: see [`Column::compact`].

@@ -9,7 +9,7 @@ use albireo_types::{Error, FormatSettings, Result, Type, Value};
 use arrow::array::ArrayRef;
 
 use super::{Compiled, Compiler, Kernel};
-use crate::data::{Column, Shape};
+use crate::data::{Column, Range, Shape};
 
 /// The most entries in a table of a function's results.
 const MOST_TABULATED: u128 = 1 << 16;
@@ -75,12 +75,21 @@ impl Compiler<'_> {
     /// Evaluates a function of a date or another small range for all its values now. That makes the
     /// function a lookup, and reveals the exact range and scale of its results.
     fn tabulate(&self, node: &Node, input: &Compiled) -> Option<Compiled> {
-        let range = input.shape.narrow_range()?;
-        if range.size() > MOST_TABULATED || range.size() as f64 * 4.0 > self.rows {
+        // A date that was cast to a timestamp has a wide range, but no more values than before.
+        let (source, range, factor, offset) = match &input.kernel {
+            Kernel::Affine(source, affine) => {
+                (&**source, affine.domain, affine.factor, affine.offset)
+            }
+            other => (other, input.shape.range?, 1, 0),
+        };
+        if !Range::I64.covers(range)
+            || range.size() > MOST_TABULATED
+            || range.size() as f64 * 4.0 > self.rows
+        {
             return None;
         }
         let mut domain: Vec<Value> = (range.low..=range.high)
-            .map(|stored| input.shape.load(stored))
+            .map(|stored| input.shape.load(stored * factor + offset))
             .collect();
         let null_entry = domain.len() as u32;
         if input.shape.nullable {
@@ -91,7 +100,7 @@ impl Compiler<'_> {
             .ok()?;
         let (shape, table) = Shape::tighten(node.shape.ty, results).ok()?;
         let low = range.low as i64;
-        let kernel = Kernel::apply(vec![input.kernel.clone()], move |arguments| {
+        let kernel = Kernel::apply(vec![source.clone()], move |arguments| {
             let input = &arguments.columns[0];
             let mut picks = input.map_integers(|value: i64| value.wrapping_sub(low) as u32);
             if let Some(nulls) = input.nulls() {

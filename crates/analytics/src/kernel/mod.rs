@@ -10,6 +10,7 @@ mod compare;
 mod compile;
 mod conjunction;
 mod convert;
+mod pack;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ use arrow::compute::concat;
 
 pub use compile::Compiler;
 pub use conjunction::{Condition, Conjunction};
+pub use pack::Pack;
 
 use crate::data::{Chunk, Column, Lane, Picks, Range, Shape, bits, gather, with_integers};
 use arithmetic::Affine;

@@ -10,7 +10,7 @@ use albireo_expr::aggregate::{average, variance};
 use albireo_expr::{AggregateCall, AggregateKind, Expr, Volatility, resolve};
 use albireo_sql::plan::Aggregation;
 use albireo_types::column::Layout;
-use albireo_types::{FormatSettings, Kind, Numeric, Result, Type, Value};
+use albireo_types::{FormatSettings, KeyOrder, Kind, Numeric, Result, Type, Value};
 use arrow::array::make_array;
 use arrow::buffer::NullBuffer;
 
@@ -19,7 +19,11 @@ use super::{KeyFilter, Lowering, Relation};
 use crate::data::{Column, Range, Shape, bits};
 use crate::kernel::{Compiled, Compiler, Kernel};
 use crate::operator::aggregate::states::{self, Fold};
-use crate::operator::aggregate::{self, AggregateSpec, Measure, Split, Subset};
+use crate::operator::aggregate::{self, AggregateSpec, Kernels, Measure, Split, Subset};
+
+/// A guess at what each key and measure of a group takes, in all the tables that hold it. Groups that
+/// would not fit in memory are sorted instead, since a sort can spill.
+const BYTES_PER_COLUMN: f64 = 64.0;
 
 impl<'a> Lowering<'a, '_> {
     pub(super) fn aggregate(
@@ -60,7 +64,29 @@ impl<'a> Lowering<'a, '_> {
             can_merge,
             ..
         } = planner;
-        if !can_merge {
+        // Grouping sets have no one order to be sorted in.
+        let group_bytes = BYTES_PER_COLUMN * (keys.len() + measures.len()) as f64;
+        let memory = self.host.memory();
+        let is_too_large =
+            groups.min(rows) * group_bytes > memory.limit().saturating_sub(memory.used()) as f64;
+        let mut sorted_by = None;
+        // An input in one stream may have an order, which the likes of `array_agg` would show.
+        let can_reorder = can_merge || input.streams.len() > 1;
+        if is_too_large
+            && plan.grouping_sets.is_none()
+            && !keys.is_empty()
+            && plan.groups.iter().all(|(_, key)| is_repeatable(key))
+            && can_reorder
+        {
+            let (relation, columns) =
+                self.add_sortable(input, &plan.input, plan.groups.iter().map(|(_, key)| key))?;
+            let sort_keys = columns
+                .iter()
+                .map(|&column| (column, KeyOrder::ASCENDING))
+                .collect();
+            input = self.sort_into_streams(relation, sort_keys, columns.len(), rows)?;
+            sorted_by = Some(columns);
+        } else if !can_merge {
             input = input.in_one_stream(self.runtime)?;
         }
         let most_rows = sets
@@ -69,11 +95,13 @@ impl<'a> Lowering<'a, '_> {
             .fold(0, u64::saturating_add);
         let spec = AggregateSpec {
             key_shapes: keys.iter().map(|key| key.shape).collect(),
-            keys: keys.into_iter().map(|key| key.kernel).collect(),
             sets,
             numbered: plan.grouping_sets.is_some(),
-            splits: splits.into_iter().map(|(_, split)| split).collect(),
-            measures: measures.into_iter().map(|(_, measure)| measure).collect(),
+            kernels: Kernels {
+                keys: keys.into_iter().map(|key| key.kernel).collect(),
+                splits: splits.into_iter().map(|(_, split)| split).collect(),
+                measures: measures.into_iter().map(|(_, measure)| measure).collect(),
+            },
             rows,
             memory: self.host.memory().clone(),
         };
@@ -91,11 +119,14 @@ impl<'a> Lowering<'a, '_> {
                 .map(|grouping| (grouping.set_number, stored(shapes.len() - 1))),
         );
         let result = Relation {
-            streams: aggregate::aggregate(
-                spec,
-                input.streams,
-                self.streams_for(groups.max(rows / 16.0).min(most_rows as f64)),
-            ),
+            streams: match sorted_by {
+                Some(columns) => aggregate::aggregate_sorted(spec, columns, input.streams),
+                None => aggregate::aggregate(
+                    spec,
+                    input.streams,
+                    self.streams_for(groups.max(rows / 16.0).min(most_rows as f64)),
+                ),
+            },
             columns: shapes.iter().map(|shape| (UNNAMED, *shape)).collect(),
             most_rows,
         };

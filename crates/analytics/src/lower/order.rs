@@ -17,8 +17,9 @@ use datafusion_physical_plan::sorts::sort_preserving_merge::SortPreservingMergeE
 use super::relation::UNNAMED;
 use super::{Lowering, Relation};
 use crate::data::{Range, Shape};
-use crate::kernel::Kernel;
+use crate::kernel::{Compiled, Kernel, Pack};
 use crate::operator::from_datafusion;
+use crate::operator::top::TopFilter;
 use crate::operator::window::{self, Call, WindowSpec, is_ranking};
 
 /// To keep more rows than this, a sort that can spill is better than a heap.
@@ -38,11 +39,59 @@ impl<'a> Lowering<'a, '_> {
         let relation = self.lower(input, &[])?;
         let (relation, columns) =
             self.add_sortable(relation, input, keys.iter().map(|key| &key.expr))?;
-        let Some(ordering) = ordering(&columns, keys.iter().map(|key| key.order)) else {
-            return Ok(relation);
+        let orders = keys.iter().map(|key| key.order);
+        self.sort_by_columns(relation, columns.into_iter().zip(orders).collect(), keep)
+    }
+
+    /// Sorts by sortable columns into one stream.
+    pub(super) fn sort_by_columns(
+        &self,
+        relation: Relation,
+        keys: Vec<(usize, KeyOrder)>,
+        keep: Option<usize>,
+    ) -> Result<Relation> {
+        let width = relation.columns.len();
+        let (mut relation, keys) = pack_keys(relation, keys);
+        let Some(ordering) = ordering(&keys) else {
+            return relation.in_one_stream(self.runtime);
         };
+        if let Some(keep) = keep.filter(|_| keys[0].0 >= width) {
+            let mut top = TopFilter::new(keys[0].0, keep);
+            relation = relation.map(move |chunk| Ok(top.filter(chunk)));
+        }
         relation.through(self.runtime, |input| {
-            Ok(sort_into_one(input, ordering, keep))
+            let sorted = sort_each(input, ordering.clone()).with_fetch(keep);
+            Ok(Arc::new(
+                SortPreservingMergeExec::new(ordering, Arc::new(sorted)).with_fetch(keep),
+            ))
+        })
+    }
+
+    /// Sorts into several streams. Rows that are equal in the first `together` keys share one.
+    pub(super) fn sort_into_streams(
+        &self,
+        relation: Relation,
+        keys: Vec<(usize, KeyOrder)>,
+        together: usize,
+        rows: f64,
+    ) -> Result<Relation> {
+        let streams = self.streams_for(rows);
+        if streams == 1 || together == 0 {
+            return self.sort_by_columns(relation, keys, None);
+        }
+        let by_hash = Partitioning::Hash(
+            keys[..together]
+                .iter()
+                .map(|(position, _)| column(*position))
+                .collect(),
+            streams,
+        );
+        let (relation, keys) = pack_keys(relation, keys);
+        let ordering =
+            ordering(&keys).ok_or_else(|| Error::internal("a sort has lost its keys"))?;
+        relation.through(self.runtime, |input| {
+            let shared_out = RepartitionExec::try_new(input, by_hash).map_err(from_datafusion)?;
+            Ok(Arc::new(sort_each(Arc::new(shared_out), ordering)))
         })
     }
 
@@ -101,30 +150,10 @@ impl<'a> Lowering<'a, '_> {
         let (relation, columns) = self.add_sortable(relation, input, keys)?;
         let (partition_columns, order_columns) = columns.split_at(window.partition_by.len());
         let orders = partition_columns.iter().map(|_| KeyOrder::ASCENDING);
-        let streams = self.streams_for(input.rows);
-        let relation = match ordering(
-            &columns,
-            orders.chain(window.order_by.iter().map(|key| key.order)),
-        ) {
-            None => relation.in_one_stream(self.runtime)?,
-            Some(ordering) => relation.through(self.runtime, |input| {
-                if streams == 1 || partition_columns.is_empty() {
-                    return Ok(sort_into_one(input, ordering, None));
-                }
-                let by_hash = Partitioning::Hash(
-                    partition_columns
-                        .iter()
-                        .map(|&position| column(position))
-                        .collect(),
-                    streams,
-                );
-                let shared_out =
-                    Arc::new(RepartitionExec::try_new(input, by_hash).map_err(from_datafusion)?);
-                Ok(Arc::new(
-                    SortExec::new(ordering, shared_out).with_preserve_partitioning(true),
-                ))
-            })?,
-        };
+        let orders = orders.chain(window.order_by.iter().map(|key| key.order));
+        let keys = columns.iter().copied().zip(orders).collect();
+        let relation =
+            self.sort_into_streams(relation, keys, partition_columns.len(), input.rows)?;
 
         let mut calls = Vec::new();
         let mut all_columns = relation.columns.clone();
@@ -171,7 +200,7 @@ impl<'a> Lowering<'a, '_> {
     }
 
     /// Gives the position of a column that sorts as each key does, and adds those that are missing.
-    fn add_sortable<'e>(
+    pub(super) fn add_sortable<'e>(
         &mut self,
         relation: Relation,
         plan: &Plan,
@@ -197,8 +226,8 @@ fn column(position: usize) -> Arc<dyn PhysicalExpr> {
     Arc::new(Column::new(&position.to_string(), position))
 }
 
-fn ordering(columns: &[usize], orders: impl Iterator<Item = KeyOrder>) -> Option<LexOrdering> {
-    LexOrdering::new(columns.iter().zip(orders).map(|(&position, order)| {
+fn ordering(keys: &[(usize, KeyOrder)]) -> Option<LexOrdering> {
+    LexOrdering::new(keys.iter().map(|&(position, order)| {
         PhysicalSortExpr::new(
             column(position),
             SortOptions::new(order.descending, order.nulls_first),
@@ -206,13 +235,33 @@ fn ordering(columns: &[usize], orders: impl Iterator<Item = KeyOrder>) -> Option
     }))
 }
 
-fn sort_into_one(
-    input: Arc<dyn ExecutionPlan>,
-    ordering: LexOrdering,
-    keep: Option<usize>,
-) -> Arc<dyn ExecutionPlan> {
-    let sorted = SortExec::new(ordering.clone(), input)
-        .with_preserve_partitioning(true)
-        .with_fetch(keep);
-    Arc::new(SortPreservingMergeExec::new(ordering, Arc::new(sorted)).with_fetch(keep))
+fn sort_each(input: Arc<dyn ExecutionPlan>, ordering: LexOrdering) -> SortExec {
+    SortExec::new(ordering, input).with_preserve_partitioning(true)
+}
+
+/// Replaces each run of integer keys by one new column, which sorts much faster.
+fn pack_keys(
+    relation: Relation,
+    keys: Vec<(usize, KeyOrder)>,
+) -> (Relation, Vec<(usize, KeyOrder)>) {
+    let (mut packs, mut packed_keys) = (Vec::new(), Vec::new());
+    let mut keys = keys.into_iter().peekable();
+    while let Some(&first) = keys.peek() {
+        let mut pack = Pack::default();
+        let mut fits = |&(position, order): &(usize, KeyOrder)| {
+            pack.try_push(
+                &Compiled::input(position, relation.columns[position].1).numbered(),
+                order,
+            )
+        };
+        while keys.next_if(&mut fits).is_some() {}
+        if pack.is_empty() {
+            packed_keys.push(first);
+            keys.next();
+        } else {
+            packed_keys.push((relation.columns.len() + packs.len(), KeyOrder::ASCENDING));
+            packs.push((UNNAMED, pack.finish()));
+        }
+    }
+    (relation.extend(packs), packed_keys)
 }

@@ -5,6 +5,7 @@ pub mod aggregate;
 pub mod join;
 pub mod scan;
 mod stock;
+pub mod top;
 pub mod window;
 
 use std::future::{Future, ready};

@@ -8,7 +8,6 @@ use albireo_expr::{SortKey, WindowCall, WindowFunction};
 use albireo_types::column::Layout;
 use albireo_types::{FormatSettings, MemoryBudget, Reservation, Result, Value};
 use arrow::array::ArrayRef;
-use arrow::compute::partition;
 use futures::TryStreamExt;
 
 use super::{ChunkStream, Producer, produce};
@@ -75,7 +74,8 @@ impl Producer for Windower {
             self.evaluate_waiting()?;
             return Ok(Some(Chunk::empty()));
         };
-        let last_start = runs(&chunk, &self.spec.partition_columns)?
+        let last_start = chunk
+            .runs(&self.spec.partition_columns)?
             .last()
             .map_or(0, |run| run.start);
         if last_start > 0 {
@@ -111,7 +111,7 @@ impl WindowSpec {
 
     /// `block` is some whole partitions.
     fn evaluate(&mut self, block: &Chunk) -> Result<Vec<ArrayRef>> {
-        let partitions = runs(block, &self.partition_columns)?;
+        let partitions = block.runs(&self.partition_columns)?;
         let mut order_keys = None;
         let mut results = Vec::new();
         for call in &mut self.calls {
@@ -120,7 +120,7 @@ impl WindowSpec {
                 results.push(rank(
                     call.call.function,
                     &partitions,
-                    &runs(block, &columns)?,
+                    &block.runs(&columns)?,
                 ));
                 continue;
             }
@@ -158,15 +158,6 @@ fn values(exprs: &mut [Compiled], block: &Chunk) -> Result<Vec<Vec<Value>>> {
         .iter_mut()
         .map(|expr| expr.shape.read(&expr.kernel.evaluate(block)?.flat()?))
         .collect()
-}
-
-/// The stretches of rows in which all these columns stay the same.
-fn runs(chunk: &Chunk, columns: &[usize]) -> Result<Vec<Range<usize>>> {
-    if columns.is_empty() {
-        return Ok(std::iter::once(0..chunk.rows).collect());
-    }
-    let arrays = columns.iter().map(|&column| chunk.columns[column].flat());
-    Ok(partition(&arrays.collect::<Result<Vec<_>>>()?)?.ranges())
 }
 
 pub fn is_ranking(function: WindowFunction) -> bool {

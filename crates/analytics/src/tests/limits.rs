@@ -1,7 +1,7 @@
 //! Memory, cancellation and panics.
 
-use albireo_expr::{Expr, SortKey};
-use albireo_sql::plan::{Join, JoinKind, Op, Plan};
+use albireo_expr::{AggregateCall, Expr, SortKey, resolve};
+use albireo_sql::plan::{Aggregation, Join, JoinKind, Op, Plan};
 use albireo_types::{KeyOrder, MemoryBudget, SqlState, Type, Value};
 use arrow::datatypes::Schema;
 use futures::executor::block_on_stream;
@@ -69,6 +69,42 @@ fn a_sort_larger_than_memory_spills() {
         .unwrap();
     assert_eq!(rows.len(), 40_000);
     assert!(rows.is_sorted());
+}
+
+#[test]
+fn an_aggregate_larger_than_memory_sorts_and_spills() {
+    let (engine, mut host) = engine(400_000);
+    let mut input = [200, 100, 2]
+        .map(|count| numbers(&mut host, count))
+        .into_iter()
+        .reduce(product)
+        .unwrap();
+    input.rows = 40_000.0;
+    let groups: Vec<_> = input.output[..2]
+        .iter()
+        .map(|&var| (host.define(Type::INT8), host.read(var)))
+        .collect();
+    let count = AggregateCall {
+        function: resolve::aggregate("count", &[]).unwrap().function,
+        arguments: Vec::new(),
+        distinct: false,
+        filter: None,
+        order_by: Vec::new(),
+        ty: Type::INT8,
+    };
+    let total = host.define(Type::INT8);
+    let aggregation = Aggregation {
+        input,
+        groups,
+        aggregates: vec![(total, count)],
+        grouping_sets: None,
+    };
+    let mut plan = vectorized(Op::Aggregate(Box::new(aggregation)), vec![total]);
+    plan.rows = 20_000.0;
+    assert_eq!(
+        host.run(&engine, &plan).unwrap(),
+        vec![vec![Value::Int(2)]; 20_000]
+    );
 }
 
 #[test]

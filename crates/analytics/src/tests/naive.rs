@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use albireo_expr::{Expr, SortKey, VarId};
-use albireo_sql::plan::{Aggregation, Join, JoinKind, Op, Plan};
+use albireo_expr::window::{self, Partition};
+use albireo_expr::{Expr, FrameBound, SortKey, VarId};
+use albireo_sql::plan::{Aggregation, Join, JoinKind, Op, Plan, Window};
 use albireo_types::{Result, Value, key};
 
 use super::host::{Host, Row};
@@ -108,6 +109,7 @@ impl Host {
                     }
                 }
             }
+            Op::Window(window) => result = self.window(window)?,
             Op::Join(join) => result = self.join(join)?,
             Op::Aggregate(aggregation) => result = self.aggregate(aggregation)?,
             other => unreachable!("{other:?}"),
@@ -121,6 +123,54 @@ impl Host {
             key::encode(&self.eval(expr, row).unwrap(), *order, &mut bytes);
         }
         bytes
+    }
+
+    fn window(&mut self, plan: &Window) -> Result<Vec<Row>> {
+        let mut partitions: BTreeMap<Vec<Value>, Vec<Row>> = BTreeMap::new();
+        for mut row in self.evaluate(&plan.input)? {
+            partitions
+                .entry(self.eval_all(plan.partition_by.iter(), &mut row)?)
+                .or_default()
+                .push(row);
+        }
+        for rows in partitions.values_mut() {
+            rows.sort_by_cached_key(|row| self.sort_key(&plan.order_by, &mut row.clone()));
+            for (var, call) in &plan.calls {
+                let mut column = |expr| rows.iter_mut().map(|row| self.eval(expr, row)).collect();
+                let keys: Vec<Vec<Value>> = plan
+                    .order_by
+                    .iter()
+                    .map(|key| column(&key.expr))
+                    .collect::<Result<_>>()?;
+                let arguments: Vec<Vec<Value>> = call
+                    .arguments
+                    .iter()
+                    .map(&mut column)
+                    .collect::<Result<_>>()?;
+                let filter = call.filter.as_ref().map(column).transpose()?;
+                let offset = |bound: &FrameBound| {
+                    bound
+                        .offset()
+                        .and_then(Expr::as_constant)
+                        .cloned()
+                        .unwrap_or_default()
+                };
+                let partition = Partition {
+                    rows: rows.len(),
+                    order_by: &plan.order_by,
+                    order_keys: &keys.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                    arguments: &arguments.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                    filter: filter.as_deref(),
+                    start_offset: &offset(&call.frame.start),
+                    end_offset: &offset(&call.frame.end),
+                };
+                let values = window::evaluate(call, &partition, &self.settings)?;
+                rows.iter_mut()
+                    .zip(values)
+                    .for_each(|(row, value)| set(row, *var, value));
+            }
+        }
+        Ok(partitions.into_values().flatten().collect())
     }
 
     fn join(&mut self, join: &Join) -> Result<Vec<Row>> {

@@ -1,5 +1,9 @@
-use albireo_expr::{AggregateCall, Expr, SortKey, VarId, resolve};
-use albireo_sql::plan::{Aggregation, GroupingSets, Join, JoinKey, JoinKind, Op, Plan, SetInput};
+use albireo_expr::{
+    AggregateCall, Expr, Frame, FrameBound, FrameUnits, SortKey, VarId, WindowCall, resolve,
+};
+use albireo_sql::plan::{
+    Aggregation, GroupingSets, Join, JoinKey, JoinKind, Op, Plan, SetInput, Window,
+};
 use albireo_types::{KeyOrder, Kind, MemoryBudget, Type, Value};
 use rand::RngExt;
 
@@ -309,6 +313,90 @@ impl Trial {
         )
     }
 
+    fn window(&mut self) -> Plan {
+        let input = self.table(&[0, 5, 330]);
+        let partition_by = (0..self.generator.pick(&[0, 1, 2]))
+            .map(|_| self.any_column(&input))
+            .collect();
+        let name = self.generator.pick(&[
+            "row_number",
+            "rank",
+            "dense_rank",
+            "lag",
+            "lead",
+            "sum",
+            "sum",
+            "avg",
+            "count",
+            "max",
+        ]);
+        let units = self
+            .generator
+            .pick(&[FrameUnits::Rows, FrameUnits::Range, FrameUnits::Groups]);
+        let mut keys: Vec<Expr> = (0..self.generator.pick(&[0, 1]))
+            .map(|_| self.any_column(&input))
+            .collect();
+        if units == FrameUnits::Rows || matches!(name, "row_number" | "lag" | "lead") {
+            keys.push(self.host.read(input.output[0]));
+        }
+        let order_by = keys
+            .into_iter()
+            .map(|expr| SortKey {
+                expr,
+                order: KeyOrder::ASCENDING,
+            })
+            .collect();
+        let ty = self
+            .generator
+            .pick(&[Type::INT4, Type::INT8, Type::NUMERIC]);
+        let takes_value = !name.contains("rank") && name != "row_number";
+        let arguments: Vec<Expr> = takes_value
+            .then(|| self.generator.expr(ty, 0))
+            .into_iter()
+            .collect();
+        let resolved =
+            resolve::window(name, &arguments.iter().map(Expr::ty).collect::<Vec<_>>()).unwrap();
+        let two = Expr::constant(Value::Int(2), Type::INT8);
+        let choices = if units == FrameUnits::Range { 2 } else { 4 };
+        let (preceding, following) = (
+            FrameBound::Preceding(two.clone()),
+            FrameBound::Following(two),
+        );
+        let starts = [
+            FrameBound::UnboundedPreceding,
+            FrameBound::CurrentRow,
+            preceding.clone(),
+            following.clone(),
+        ];
+        let ends = [
+            FrameBound::UnboundedFollowing,
+            FrameBound::CurrentRow,
+            preceding,
+            following,
+        ];
+        let call = WindowCall {
+            function: resolved.function,
+            arguments,
+            filter: (matches!(name, "sum" | "count") && self.generator.chance(0.3))
+                .then(|| self.generator.expr(Type::BOOL, 0)),
+            frame: Frame {
+                units,
+                start: self.generator.pick(&starts[..choices]),
+                end: self.generator.pick(&ends[..choices]),
+                ..Frame::default()
+            },
+            ty: resolved.result,
+        };
+        let output = vec![input.output[0], self.host.define(call.ty)];
+        let window = Window {
+            input,
+            partition_by,
+            order_by,
+            calls: vec![(output[1], call)],
+        };
+        vectorized(Op::Window(Box::new(window)), output)
+    }
+
     fn append(&mut self) -> Plan {
         let ty = self.generator.any_type();
         let input = |_| {
@@ -347,6 +435,11 @@ fn aggregates_match_their_accumulators() {
 #[test]
 fn sorts_and_limits_follow_the_order_of_keys() {
     check(100, true, Trial::sort);
+}
+
+#[test]
+fn windows_see_whole_partitions_in_order() {
+    check(200, false, Trial::window);
 }
 
 #[test]

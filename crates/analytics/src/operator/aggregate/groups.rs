@@ -1,14 +1,14 @@
 //! Gives each row the number of its group, a column at a time.
 //!
-//! Integer keys whose ranges fit 64 bits together are packed into one. Each such pack, and each other
+//! Integer keys whose ranges fit 63 bits together are packed into one. Each such pack, and each other
 //! key, is numbered on its own, and then the numbers are paired up and numbered again. So small ranges
 //! and dictionary codes end in array lookups, with no hashing.
 
-use albireo_types::{Error, Result, SqlState};
+use albireo_types::{Error, KeyOrder, Result, SqlState};
 
 use super::interner::{BytesInterner, IntegerInterner};
 use crate::data::{CHUNK_ROWS, Chunk, Picks, Shape};
-use crate::kernel::{Compiled, Kernel};
+use crate::kernel::{Compiled, Kernel, Pack};
 
 /// Keys below this always index an array.
 const SMALL_DOMAIN: u64 = 1 << 16;
@@ -25,58 +25,32 @@ pub struct Groups {
 }
 
 enum Part {
-    Packed(Vec<Digit>, IntegerInterner),
+    Packed(Kernel, IntegerInterner),
     Bytes(Kernel, Box<BytesInterner>),
-}
-
-/// One key of a pack.
-struct Digit {
-    key: Kernel,
-    low: i64,
-    /// One more than the highest value has.
-    null: u64,
-    weight: u64,
 }
 
 impl Groups {
     /// `rows` is an estimate of how many it will see.
     pub fn new(shapes: &[Shape], rows: f64) -> Self {
         let mut parts = Vec::new();
-        let mut packs: Vec<(Vec<Digit>, u64)> = Vec::new();
+        let mut packs: Vec<Pack> = Vec::new();
         for (position, shape) in shapes.iter().enumerate() {
             let key = Compiled::input(position, *shape).numbered().sortable();
-            let Some(range) = key
-                .shape
-                .narrow_range()
-                .filter(|range| range.size() < u64::MAX.into())
-            else {
-                parts.push(Part::Bytes(key.kernel, Box::default()));
-                continue;
-            };
-            let values = range.size() as u64 + u64::from(shape.nullable);
-            let digit = |weight| Digit {
-                key: key.kernel,
-                low: range.low as i64,
-                null: range.size() as u64,
-                weight,
-            };
-            match packs
+            let mut fresh = Pack::default();
+            if !packs
                 .iter_mut()
-                .find(|(_, domain)| domain.checked_mul(values).is_some())
+                .chain([&mut fresh])
+                .any(|pack| pack.try_push(&key, KeyOrder::ASCENDING))
             {
-                Some((digits, domain)) => {
-                    digits.push(digit(*domain));
-                    *domain *= values;
-                }
-                None => packs.push((vec![digit(1)], values)),
+                parts.push(Part::Bytes(key.kernel, Box::default()));
             }
+            packs.extend((!fresh.is_empty()).then_some(fresh));
         }
-        parts.extend(packs.into_iter().map(|(digits, domain)| {
+        parts.extend(packs.into_iter().map(|pack| {
+            let domain = pack.domain() as u64;
             let is_dense = domain <= LARGEST_DIRECT_DOMAIN && domain as f64 <= 8.0 * rows;
-            Part::Packed(
-                digits,
-                IntegerInterner::new(if is_dense { domain } else { SMALL_DOMAIN }),
-            )
+            let interner = IntegerInterner::new(if is_dense { domain } else { SMALL_DOMAIN });
+            Part::Packed(pack.finish().kernel, interner)
         }));
         Self {
             pairs: parts
@@ -178,31 +152,14 @@ impl Part {
             Self::Bytes(key, interner) => {
                 Ok((interner.intern(&key.evaluate(keys)?), interner.count()))
             }
-            Self::Packed(digits, interner) => {
-                let mut packed = digits[0].evaluate(keys)?;
-                for digit in &mut digits[1..] {
-                    let values = digit.evaluate(keys)?;
-                    packed
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(key, value)| *key += value * digit.weight);
-                }
-                Ok((interner.intern(&packed), interner.count()))
+            Self::Packed(key, interner) => {
+                let packed = key.evaluate(keys)?.integers::<i64>();
+                Ok((
+                    interner.intern(packed.inner().typed_data()),
+                    interner.count(),
+                ))
             }
         }
-    }
-}
-
-impl Digit {
-    fn evaluate(&mut self, keys: &Chunk) -> Result<Vec<u64>> {
-        let (column, low) = (self.key.evaluate(keys)?, self.low);
-        let mut values = column.map_integers(|value: i64| value.wrapping_sub(low) as u64);
-        if let Some(nulls) = column.nulls() {
-            (!nulls.inner())
-                .set_indices()
-                .for_each(|row| values[row] = self.null);
-        }
-        Ok(values)
     }
 }
 

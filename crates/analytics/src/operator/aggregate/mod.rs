@@ -2,6 +2,7 @@
 
 mod groups;
 mod interner;
+mod sorted;
 pub mod states;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use arrow::buffer::BooleanBuffer;
 use futures::TryStreamExt;
 
 pub use groups::Groups;
+pub use sorted::aggregate_sorted;
 
 use super::{ChunkStream, share_out};
 use crate::data::{Chunk, Column, Lane, Picks, Range, Shape, bits, gather};
@@ -22,16 +24,22 @@ use states::{NewStates, States};
 
 /// The result has the keys, then the measures, and then the number of the grouping set if `numbered`.
 pub struct AggregateSpec {
-    pub keys: Vec<Kernel>,
+    pub kernels: Kernels,
     pub key_shapes: Vec<Shape>,
     /// Positions among the keys.
     pub sets: Vec<Vec<usize>>,
     pub numbered: bool,
-    pub splits: Vec<Split>,
-    pub measures: Vec<Measure>,
     /// An estimate for the input.
     pub rows: f64,
     pub memory: MemoryBudget,
+}
+
+/// What each stream has its own copy of.
+#[derive(Clone)]
+pub struct Kernels {
+    pub keys: Vec<Kernel>,
+    pub splits: Vec<Split>,
+    pub measures: Vec<Measure>,
 }
 
 /// Some of the input's rows.
@@ -127,6 +135,7 @@ impl Partial {
         let table = |set: &Vec<usize>| Table {
             groups: Groups::new(&spec.shapes_of(set), spec.rows),
             states: spec
+                .kernels
                 .measures
                 .iter()
                 .map(|measure| (measure.states)())
@@ -140,18 +149,20 @@ impl Partial {
     }
 
     async fn fill(mut self, mut input: ChunkStream) -> Result<Self> {
-        let mut keys = self.spec.keys.clone();
-        let mut splits = self.spec.splits.clone();
-        let mut measures = self.spec.measures.clone();
+        let mut kernels = self.spec.kernels.clone();
         while let Some(chunk) = input.try_next().await? {
-            let groups = self.assign(&Kernel::evaluate_all(&mut keys, &chunk)?)?;
-            let mut subsets = Subsets::split(chunk, &mut splits)?;
-            for (position, measure) in measures.iter_mut().enumerate() {
-                self.update(position, measure, subsets.get(measure.subset), &groups)?;
-            }
-            self.charge()?;
+            self.add(chunk, &mut kernels)?;
         }
         Ok(self)
+    }
+
+    fn add(&mut self, chunk: Chunk, kernels: &mut Kernels) -> Result<()> {
+        let groups = self.assign(&Kernel::evaluate_all(&mut kernels.keys, &chunk)?)?;
+        let mut subsets = Subsets::split(chunk, &mut kernels.splits)?;
+        for (position, measure) in kernels.measures.iter_mut().enumerate() {
+            self.update(position, measure, subsets.get(measure.subset), &groups)?;
+        }
+        self.charge()
     }
 
     /// For each grouping set, the group of each row.
@@ -268,7 +279,7 @@ impl AggregateSpec {
             .numbered
             .then(|| Shape::integer(Type::INT4, numbers).with_nulls(false));
         let keys = self.key_shapes.iter().enumerate().map(key);
-        keys.chain(self.measures.iter().map(|measure| measure.shape))
+        keys.chain(self.kernels.measures.iter().map(|measure| measure.shape))
             .chain(number)
             .collect()
     }

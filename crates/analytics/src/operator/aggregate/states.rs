@@ -296,7 +296,7 @@ pub fn distinct_states(inner: NewStates, value: Shape, rows: f64) -> NewStates {
     let group = Shape::integer(Type::INT8, Range::new(0, u32::MAX.into())).with_nulls(false);
     Arc::new(move || {
         Box::new(Distinct {
-            pairs: Groups::new(&[value, group], rows),
+            pairs: Groups::new(&[group, value], rows),
             inner: inner.clone(),
         })
     })
@@ -311,7 +311,7 @@ impl Distinct {
     fn insert(&mut self, values: Column, groups: Vec<i64>) -> Result<()> {
         let rows = groups.len();
         let groups = i64::array(groups, None, Layout::Int64).into();
-        self.pairs.assign(&Chunk::new(vec![values, groups], rows))?;
+        self.pairs.assign(&Chunk::new(vec![groups, values], rows))?;
         Ok(())
     }
 }
@@ -326,8 +326,8 @@ impl States for Distinct {
 
     fn merge(&mut self, other: Box<dyn States>, groups: &[u32], _: usize) -> Result<()> {
         for pairs in same_type::<Self>(other)?.pairs.into_keys() {
-            let groups = pairs.columns[1].map_integers(|group: i64| groups[group as usize].into());
-            self.insert(pairs.columns[0].clone(), groups)?;
+            let groups = pairs.columns[0].map_integers(|group: i64| groups[group as usize].into());
+            self.insert(pairs.columns[1].clone(), groups)?;
         }
         Ok(())
     }
@@ -335,8 +335,8 @@ impl States for Distinct {
     fn finish(self: Box<Self>, count: usize) -> Result<ArrayRef> {
         let mut states = (self.inner)();
         for mut pairs in self.pairs.into_keys() {
-            let groups = pairs.columns[1].map_integers(|group: i64| group as u32);
-            pairs.columns.truncate(1);
+            let groups = pairs.columns[0].map_integers(|group: i64| group as u32);
+            pairs.columns.remove(0);
             states.update(&groups, count, &pairs)?;
         }
         states.finish(count)
