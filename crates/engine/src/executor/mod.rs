@@ -105,10 +105,11 @@ impl<'a> Executor<'a> {
             rows += 1;
             row.clear();
             row.extend(columns.iter().map(|column| this.var(column.var).clone()));
-            Ok(match &mut held {
+            match &mut held {
                 Some(held) => held.push(row.drain(..))?,
                 None => emit(&row)?,
-            })
+            }
+            Ok(())
         });
         settle(flow)?;
         if self.restart {
