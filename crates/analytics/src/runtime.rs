@@ -48,6 +48,7 @@ impl Runtime {
         let pool = BudgetPool {
             charged: Mutex::new(memory.reservation()),
             limit,
+            allowance: limit / threads / 8,
         };
         let environment = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
         let mut config = SessionConfig::new().with_batch_size(CHUNK_ROWS);
@@ -160,6 +161,8 @@ where
 struct BudgetPool {
     charged: Mutex<Reservation>,
     limit: usize,
+    /// What one operator may hold even past `limit`, so that it can start while others fill the pool.
+    allowance: usize,
 }
 
 impl MemoryPool for BudgetPool {
@@ -175,9 +178,11 @@ impl MemoryPool for BudgetPool {
         self.charged.lock().shrink(bytes);
     }
 
-    fn try_grow(&self, _: &MemoryReservation, bytes: usize) -> datafusion_common::Result<()> {
+    fn try_grow(&self, held: &MemoryReservation, bytes: usize) -> datafusion_common::Result<()> {
         let mut charged = self.charged.lock();
-        if charged.bytes().saturating_add(bytes) <= self.limit && charged.grow(bytes).is_ok() {
+        let fits = charged.bytes().saturating_add(bytes) <= self.limit
+            || held.size().saturating_add(bytes) <= self.allowance;
+        if fits && charged.grow(bytes).is_ok() {
             return Ok(());
         }
         let message = format!("Failed on a request for {bytes} bytes to sort or exchange rows.");

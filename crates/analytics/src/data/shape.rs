@@ -261,6 +261,19 @@ impl Shape {
         shape.with_nulls(self.nullable || other.nullable)
     }
 
+    /// A shape of type `ty` that holds any sum of up to `most_rows` of these exact numbers.
+    pub fn of_sums(self, ty: Type, most_rows: u64) -> Option<Self> {
+        let counts = Range::new(0, most_rows.min(i64::MAX as u64).into());
+        let range = self
+            .range
+            .filter(|_| self.ty.kind.is_number())?
+            .times(counts)?;
+        match ty.is(Kind::Numeric) {
+            true => Self::decimal(self.scale().unwrap_or(0), range),
+            false => Range::I64.covers(range).then(|| Self::integer(ty, range)),
+        }
+    }
+
     /// The integer that stands for `value` in this layout.
     pub fn store(self, value: &Value) -> Option<i128> {
         match value {

@@ -60,31 +60,16 @@ impl Compiled {
     }
 
     /// Applies `map` to the stored integers, which must fit 64 bits, as must the results.
-    fn map_narrow(&self, shape: Shape, map: impl Fn(i64) -> i64 + Send + Sync + 'static) -> Self {
+    pub(super) fn map_narrow(
+        &self,
+        shape: Shape,
+        map: impl Fn(i64) -> i64 + Send + Sync + 'static,
+    ) -> Self {
         let kernel = Kernel::apply(vec![self.kernel.clone()], move |arguments| {
             let input = &arguments.columns[0];
             Ok(i64::array(input.map_integers(&map), input.nulls(), shape.layout).into())
         });
         Self::new(kernel, shape.with_nulls(self.shape.nullable))
-    }
-
-    /// An integer or decimal as a decimal of another scale, with halves rounded away from zero.
-    pub fn rescale(&self, scale: u8) -> Option<Self> {
-        let (range, from) = (self.shape.range?, self.shape.scale().unwrap_or(0));
-        let factor = power_of_ten(scale.abs_diff(from))?;
-        if scale >= from {
-            let shape = Shape::decimal(scale, range.times(Range::point(factor))?)?;
-            return Some(self.affine(factor, 0, shape));
-        }
-        let divisor = i64::try_from(factor)
-            .ok()
-            .filter(|_| !self.shape.is_wide())?;
-        let round = move |value: i64| value.wrapping_add(value.signum() * (divisor / 2)) / divisor;
-        let rounded = Range::new(
-            round(range.low as i64).into(),
-            round(range.high as i64).into(),
-        );
-        Some(self.map_narrow(Shape::decimal(scale, rounded)?, round))
     }
 }
 
@@ -112,10 +97,6 @@ pub fn compile(op: Builtin, arguments: &[Compiled], ty: Type) -> Option<Compiled
             let range = input.shape.narrow_range()?;
             let shape = result_shape(ty, scale(input), Range::new(0, range.high.max(-range.low)))?;
             (!shape.is_wide()).then(|| input.map_narrow(shape, i64::wrapping_abs))
-        }
-        (Builtin::Round, [input]) if ty.is(Kind::Numeric) => input.rescale(0),
-        (Builtin::Round, [input, digits]) if ty.is(Kind::Numeric) => {
-            input.rescale(digits.as_stored()?.try_into().ok()?)
         }
         _ => None,
     }

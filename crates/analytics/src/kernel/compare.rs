@@ -11,6 +11,7 @@ use arrow::compute::kernels::cmp;
 use arrow::error::ArrowError;
 use hashbrown::HashSet;
 
+use super::quotient::Rounding;
 use super::{Compiled, Kernel, booleans};
 use crate::data::{Chunk, Column, Lane, Range, Shape, bits, power_of_ten, with_integers};
 use crate::key_set::KeySet;
@@ -67,6 +68,19 @@ fn pairwise(comparison: Comparison, left: Compiled, right: Compiled) -> Kernel {
 
 /// Compares an integer or decimal column with a constant of any scale, as a range of stored integers.
 fn with_bound(op: CompareOp, input: &Compiled, constant: &Compiled) -> Option<Compiled> {
+    if input.shape.range.is_none() {
+        // A quotient is on the same side of the constant as it is when rounded the right way.
+        let rounding = match op {
+            CompareOp::Lt | CompareOp::GtEq => Rounding::Down,
+            CompareOp::Gt | CompareOp::LtEq => Rounding::Up,
+            CompareOp::Eq | CompareOp::NotEq => return None,
+        };
+        return with_bound(
+            op,
+            &input.round(constant.shape.scale()?, rounding)?,
+            constant,
+        );
+    }
     let (domain, stored) = (input.shape.range?, constant.as_stored()?);
     let (scale, own_scale) = (
         input.shape.scale().unwrap_or(0),

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use albireo_expr::{CompareOp, Expr, Scope, VarId, Volatility};
-use albireo_types::{FormatSettings, Result, Type, Value};
+use albireo_expr::{Builtin, CompareOp, Expr, Scope, VarId, Volatility};
+use albireo_types::{FormatSettings, Kind, Result, Type, Value};
 use arrow::array::new_null_array;
 use arrow::buffer::BooleanBuffer;
 
+use super::quotient::{Quotient, Rounding};
 use super::{
     Branch, Compiled, Condition, Conjunction, Kernel, arithmetic, booleans, compare, convert,
 };
@@ -134,6 +135,19 @@ impl<'a> Compiler<'a> {
                 },
                 [input],
             ) => convert::cast(input, from.ty(), *to),
+            (Expr::Call(function, _, ty), [input, digits @ ..])
+                if ty.is(Kind::Numeric)
+                    && let Some(rounding) = Rounding::named(function.name) =>
+            {
+                let scale = digits.first().map_or(Some(0), Compiled::as_stored);
+                scale.and_then(|scale| input.round(scale.try_into().ok()?, rounding))
+            }
+            (Expr::Call(function, ..), [dividend, divisor])
+                if function.op == Some(Builtin::Divide)
+                    && dividend.shape.scale().and(divisor.shape.scale()).is_some() =>
+            {
+                Some(self.quotient(expr, [dividend.clone(), divisor.clone()])?)
+            }
             (Expr::Call(function, _, ty), _) => function
                 .op
                 .and_then(|op| arithmetic::compile(op, &arguments, *ty)),
@@ -143,6 +157,24 @@ impl<'a> Compiler<'a> {
             Some(compiled) => Ok(compiled),
             None => self.call(expr, arguments),
         }
+    }
+
+    fn quotient(&self, expr: &Expr, operands: [Compiled; 2]) -> Result<Compiled> {
+        let inputs = operands
+            .iter()
+            .enumerate()
+            .map(|(position, operand)| match operand.kernel {
+                Kernel::Constant(_) => operand.clone(),
+                _ => Compiled::input(position, operand.shape),
+            });
+        let Compiled {
+            kernel: exact,
+            shape,
+        } = self.call(expr, inputs.collect())?;
+        Ok(Compiled::new(
+            Kernel::Quotient(Box::new(Quotient { operands, exact })),
+            shape,
+        ))
     }
 
     /// Also tells whether any of them can be null.

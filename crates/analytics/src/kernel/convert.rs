@@ -11,6 +11,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryViewBuilder, Float64Array};
 use arrow::datatypes::{Float32Type, Float64Type};
 
 use super::arithmetic::{ORDINARY_DAYS, result_shape};
+use super::quotient::Rounding;
 use super::{Compiled, Kernel};
 use crate::data::{Column, Lane, Range, Shape, power_of_ten};
 
@@ -111,7 +112,14 @@ impl Compiled {
             return (left.shape.layout != Layout::Encoded).then(|| (left.clone(), right.clone()));
         }
         let (left, right) = match left.shape.scale().max(right.shape.scale()) {
-            Some(scale) => (left.rescale(scale)?, right.rescale(scale)?),
+            Some(scale) => {
+                let widen = |side: &Self| {
+                    side.shape
+                        .range
+                        .and_then(|_| side.round(scale, Rounding::Nearest))
+                };
+                (widen(left)?, widen(right)?)
+            }
             None => (left.clone(), right.clone()),
         };
         let shape = left.shape.union(right.shape);
@@ -158,13 +166,13 @@ pub fn cast(input: &Compiled, from: Type, to: Type) -> Option<Compiled> {
             result_shape(to, 0, shape.range?).and_then(|_| relabel(to))
         }
         (Kind::Numeric, kind) if kind.is_integer() => {
-            let whole = input.rescale(0)?;
+            let whole = input.round(0, Rounding::Nearest)?;
             Some(whole.affine(1, 0, result_shape(to, 0, whole.shape.range?)?))
         }
         (from, Kind::Numeric) if from.is_number() => match to.precision_scale() {
-            None => input.rescale(0),
+            None => input.round(0, Rounding::Nearest),
             Some((precision, scale)) => {
-                let result = input.rescale(scale.try_into().ok()?)?;
+                let result = input.round(scale.try_into().ok()?, Rounding::Nearest)?;
                 let limits = Range::of_digits(precision.try_into().unwrap_or(u8::MAX));
                 limits.covers(result.shape.range?).then_some(result)
             }

@@ -11,6 +11,7 @@ mod compile;
 mod conjunction;
 mod convert;
 mod pack;
+mod quotient;
 
 use std::sync::Arc;
 
@@ -25,6 +26,7 @@ pub use pack::Pack;
 
 use crate::data::{Chunk, Column, Lane, Picks, Range, Shape, bits, gather, with_integers};
 use arithmetic::Affine;
+use quotient::Quotient;
 
 type ChunkFunction = Arc<dyn Fn(&Chunk) -> Result<Column> + Send + Sync>;
 type ArrayFunction = Arc<dyn Fn(&ArrayRef) -> Result<ArrayRef> + Send + Sync>;
@@ -43,6 +45,7 @@ pub enum Kernel {
     /// A function of a chunk of the arguments.
     Apply(Vec<Kernel>, ChunkFunction),
     PerEntry(Box<Kernel>, PerEntry),
+    Quotient(Box<Quotient>),
     /// OR if `decisive` is true, AND if it is false.
     Logic {
         operands: Vec<Condition>,
@@ -102,6 +105,15 @@ impl Kernel {
             Self::Between(input, range) => Ok(between(&input.evaluate(chunk)?, *range)),
             Self::Apply(arguments, function) => function(&Self::evaluate_all(arguments, chunk)?),
             Self::PerEntry(input, per_entry) => per_entry.apply(input.evaluate(chunk)?),
+            Self::Quotient(quotient) => {
+                let operands = quotient
+                    .operands
+                    .iter_mut()
+                    .map(|operand| operand.kernel.evaluate(chunk));
+                quotient
+                    .exact
+                    .evaluate(&Chunk::new(operands.collect::<Result<_>>()?, chunk.rows))
+            }
             Self::Logic { operands, decisive } => logic(operands, *decisive, chunk),
             Self::Case(branches) => case(branches, chunk),
             Self::Bind {

@@ -11,8 +11,7 @@ use albireo_expr::{AggregateCall, AggregateKind, Expr, Volatility, resolve};
 use albireo_sql::plan::Aggregation;
 use albireo_types::column::Layout;
 use albireo_types::{FormatSettings, KeyOrder, Kind, Numeric, Result, Type, Value};
-use arrow::array::make_array;
-use arrow::buffer::NullBuffer;
+use arrow::compute::nullif;
 
 use super::relation::UNNAMED;
 use super::{KeyFilter, Lowering, Relation};
@@ -45,7 +44,7 @@ impl<'a> Lowering<'a, '_> {
             compiler: self.compiler(&input, &plan.input),
             first_column: plan.groups.len(),
             rows,
-            most_rows: input.most_rows.min(i64::MAX as u64).into(),
+            most_rows: input.most_rows.min(i64::MAX as u64),
             has_empty_set: sets.iter().any(Vec::is_empty),
             splits: Vec::new(),
             measures: Vec::new(),
@@ -156,7 +155,7 @@ struct Planner<'a> {
     /// Where the measures start in the operator's result.
     first_column: usize,
     rows: f64,
-    most_rows: i128,
+    most_rows: u64,
     /// Whether a group can have no rows at all.
     has_empty_set: bool,
     splits: Vec<(Expr, Split)>,
@@ -180,7 +179,9 @@ impl Planner<'_> {
                     AggregateKind::Count => Some(self.count(&operand)),
                     AggregateKind::Sum => self.sum(&operand, call.ty)?,
                     AggregateKind::Avg => self.average(&operand)?,
-                    AggregateKind::Min => self.extreme(Fold::Min, operand),
+                    AggregateKind::Min | AggregateKind::AnyValue => {
+                        self.extreme(Fold::Min, operand)
+                    }
                     AggregateKind::Max => self.extreme(Fold::Max, operand),
                     AggregateKind::VarSamp
                     | AggregateKind::VarPop
@@ -249,6 +250,7 @@ impl Planner<'_> {
     fn fold(&mut self, fold: Fold, operand: &Operand, shape: Shape) -> Compiled {
         let mut states = match shape.layout {
             Layout::Float64 => states::float_states(fold),
+            Layout::Text => states::text_states(fold),
             layout => states::integer_states(fold, layout),
         };
         if operand.distinct {
@@ -274,7 +276,7 @@ impl Planner<'_> {
     }
 
     fn count_shape(&self) -> Shape {
-        Shape::integer(Type::INT8, Range::new(0, self.most_rows)).with_nulls(false)
+        Shape::integer(Type::INT8, Range::new(0, self.most_rows.into())).with_nulls(false)
     }
 
     fn count_rows(&mut self, subset: Subset) -> Compiled {
@@ -318,26 +320,18 @@ impl Planner<'_> {
         }
         let count = self.count_folded(operand);
         let kernel = Kernel::apply(vec![folded.kernel, count.kernel], |arguments| {
-            let has_values =
-                bits::test_each(&arguments.columns[1].integers::<i64>(), |count| count > 0);
-            let data = arguments.columns[0].flat()?.to_data().into_builder();
-            Ok(make_array(data.nulls(Some(NullBuffer::new(has_values))).build()?).into())
+            let is_empty =
+                bits::test_each(&arguments.columns[1].integers::<i64>(), |count| count == 0);
+            Ok(nullif(&arguments.columns[0].flat()?, &is_empty.into())?.into())
         });
         Compiled::new(kernel, shape.with_nulls(true))
     }
 
     /// A shape of type `ty` that holds any sum of the values.
     fn sum_shape(&self, values: Shape, ty: Type) -> Option<Shape> {
-        if values.layout == Layout::Float64 {
-            return Some(values);
-        }
-        let range = values
-            .range
-            .filter(|_| values.ty.kind.is_number())?
-            .times(Range::new(0, self.most_rows))?;
-        match ty.is(Kind::Numeric) {
-            true => Shape::decimal(values.scale().unwrap_or(0), range),
-            false => Range::I64.covers(range).then(|| Shape::integer(ty, range)),
+        match values.layout {
+            Layout::Float64 => Some(values),
+            _ => values.of_sums(ty, self.most_rows),
         }
     }
 
@@ -491,7 +485,8 @@ impl Planner<'_> {
             Layout::Int64
             | Layout::Decimal64 { .. }
             | Layout::Decimal128 { .. }
-            | Layout::Float64 => values,
+            | Layout::Float64
+            | Layout::Text => values,
             _ => return None,
         };
         Some(self.fold_or_null(

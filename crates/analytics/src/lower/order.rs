@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use albireo_expr::{Expr, SortKey};
 use albireo_sql::plan::{Plan, Window};
-use albireo_types::{Error, KeyOrder, Result, SqlState, Type, Value};
+use albireo_types::{Error, KeyOrder, Result, SqlState, Value};
 use arrow::compute::SortOptions;
 use datafusion_physical_expr::expressions::Column;
 use datafusion_physical_expr::{LexOrdering, Partitioning, PhysicalExpr, PhysicalSortExpr};
@@ -16,11 +16,11 @@ use datafusion_physical_plan::sorts::sort_preserving_merge::SortPreservingMergeE
 
 use super::relation::UNNAMED;
 use super::{Lowering, Relation};
-use crate::data::{Range, Shape};
+use crate::data::Shape;
 use crate::kernel::{Compiled, Kernel, Pack};
 use crate::operator::from_datafusion;
 use crate::operator::top::TopFilter;
-use crate::operator::window::{self, Call, WindowSpec, is_ranking};
+use crate::operator::window::{self, Call, Native, WindowSpec};
 
 /// To keep more rows than this, a sort that can spill is better than a heap.
 const LARGEST_HEAP: usize = 1 << 16;
@@ -163,22 +163,21 @@ impl<'a> Lowering<'a, '_> {
                 self.constant(call.frame.end.offset())?,
             ];
             let mut compiler = self.compiler(&relation, input);
-            calls.push(Call {
+            let mut lowered = Call {
                 call: call.clone(),
                 arguments: compiler.compile_all(&call.arguments)?,
                 filter: compiler.compile_all(&call.filter)?.pop(),
                 offsets,
-            });
-            let ranks = Range::new(1, relation.most_rows.clamp(1, i64::MAX as u64).into());
-            let rank = Shape::integer(Type::INT8, ranks).with_nulls(false);
+                native: None,
+            };
+            lowered.native = Native::of(&lowered, relation.most_rows);
             all_columns.push((
                 *var,
-                if is_ranking(call.function) {
-                    rank
-                } else {
-                    Shape::of_type(call.ty)
-                },
+                lowered
+                    .native
+                    .map_or(Shape::of_type(call.ty), |(_, shape)| shape),
             ));
+            calls.push(lowered);
         }
         let spec = WindowSpec {
             shapes: relation.shapes(),

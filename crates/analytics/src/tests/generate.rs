@@ -208,6 +208,18 @@ impl Generator {
                     Expr::constant(self.pick(&[-1, 1, 3]).into(), Type::INT4),
                 ],
             ),
+            5 if is_numeric => {
+                let quotient = call("/", vec![self.leaf(ty), self.leaf(ty)]);
+                let operand = if self.chance(0.7) {
+                    quotient
+                } else {
+                    self.expr(ty, depth)
+                };
+                call(
+                    self.pick(&["floor", "ceil", "trunc", "round"]),
+                    vec![operand],
+                )
+            }
             4 if is_numeric => self
                 .expr(ty, depth)
                 .cast(ty.with_modifiers(&[3, 1]).unwrap(), true),

@@ -1,8 +1,9 @@
-use albireo_expr::{Expr, VarId};
+use albireo_expr::{CompareOp, Expr, VarId};
 use albireo_types::column;
-use albireo_types::{MemoryBudget, Result, Type, Value};
+use albireo_types::{MemoryBudget, Numeric, Result, Type, Value};
+use rand::RngExt;
 
-use super::generate::{Generator, column_types};
+use super::generate::{Generator, call, column_types};
 use super::host::{Host, Row};
 use crate::data::{Chunk, Picks, Shape};
 use crate::kernel::Compiler;
@@ -156,6 +157,70 @@ fn a_filter_raises_nothing_from_dead_rows_or_those_that_earlier_conditions_rejec
                 .as_ref()
                 .map_or((0..ROWS as u32).collect(), |picks| picks.to_vec());
             assert_eq!(actual, expected, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn rounded_quotients_equal_the_exact_ones_rounded() {
+    let mut generator = Generator::new(0);
+    let mut host = Host::new(MemoryBudget::unlimited());
+    let vars = [host.define(Type::NUMERIC), host.define(Type::NUMERIC)];
+    let quotient = call("/", vars.map(|var| host.read(var)).into());
+    for _ in 0..300 {
+        let columns = [0, 1].map(|_| {
+            let (most, scale) = (
+                10i128.pow(generator.random.random_range(1..16)),
+                generator.pick(&[0, 2, 5]),
+            );
+            let least = generator.pick(&[1, most / 2, -most]);
+            let mut number =
+                || Numeric::from_scaled(generator.random.random_range(least..most) | 1, scale);
+            (0..ROWS).map(|_| number().into()).collect::<Vec<Value>>()
+        });
+        let digits = Expr::constant(generator.pick(&[0, 1, 4]).into(), Type::INT4);
+        let bound = Expr::constant(
+            Numeric::from_scaled(generator.pick(&[-15, 5, 10]), 1).into(),
+            Type::NUMERIC,
+        );
+        let op = generator.pick(&[
+            CompareOp::Lt,
+            CompareOp::LtEq,
+            CompareOp::Gt,
+            CompareOp::GtEq,
+        ]);
+        let shapes =
+            [0, 1].map(|side| (vars[side], Shape::of_values(Type::NUMERIC, &columns[side])));
+        let arrays = [0, 1].map(|side| shapes[side].1.build(&columns[side]).unwrap().into());
+        for expr in [
+            call(
+                generator.pick(&["round", "trunc"]),
+                vec![quotient.clone(), digits],
+            ),
+            call(generator.pick(&["floor", "ceil"]), vec![quotient.clone()]),
+            Expr::compare(op, quotient.clone(), bound),
+        ] {
+            let mut compiled = Compiler::new(&mut host, &shapes, 1.0)
+                .compile(&expr)
+                .unwrap();
+            let results = compiled
+                .kernel
+                .evaluate(&Chunk::new(arrays.to_vec(), ROWS))
+                .unwrap();
+            for (row, actual) in compiled
+                .shape
+                .read(&results.flat().unwrap())
+                .unwrap()
+                .iter()
+                .enumerate()
+            {
+                let mut values = vec![columns[0][row].clone(), columns[1][row].clone()];
+                let expected = host.eval(&expr, &mut values).unwrap();
+                assert!(
+                    actual.identical(&expected),
+                    "{values:?}: {actual:?}, not {expected:?}"
+                );
+            }
         }
     }
 }

@@ -329,6 +329,7 @@ impl Trial {
             "avg",
             "count",
             "max",
+            "min",
         ]);
         let units = self
             .generator

@@ -1,12 +1,13 @@
 //! The running states of one aggregate, for all groups.
 
 use std::any::Any;
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use albireo_expr::{Accumulator, AggregateCall};
 use albireo_types::column::{Layout, Reader};
 use albireo_types::{Error, FormatSettings, Result, SqlState, Type, Value, compare_floats};
-use arrow::array::{ArrayRef, AsArray, Float64Array};
+use arrow::array::{ArrayRef, AsArray, ByteView, Float64Array, StringViewArray};
 use arrow::datatypes::Float64Type;
 
 use super::groups::Groups;
@@ -205,6 +206,81 @@ impl States for Floats {
 
     fn bytes(&self) -> usize {
         self.states.capacity() * size_of::<f64>()
+    }
+}
+
+/// The least or greatest of strings that are not null.
+pub fn text_states(fold: Fold) -> NewStates {
+    Arc::new(move || {
+        Box::new(Texts {
+            states: Vec::new(),
+            heap_bytes: 0,
+            wanted: if fold == Fold::Min {
+                Ordering::Less
+            } else {
+                Ordering::Greater
+            },
+        })
+    })
+}
+
+struct Texts {
+    /// Each with its first bytes, which settle most comparisons.
+    states: Vec<Option<(u32, String)>>,
+    heap_bytes: usize,
+    wanted: Ordering,
+}
+
+impl Texts {
+    #[inline]
+    fn offer<'a>(&mut self, group: u32, prefix: u32, text: impl Fn() -> &'a str) {
+        let state = &mut self.states[group as usize];
+        let order = |(best_prefix, best): &(u32, String)| {
+            prefix.cmp(best_prefix).then_with(|| text().cmp(best))
+        };
+        if state.as_ref().is_none_or(|best| order(best) == self.wanted) {
+            self.heap_bytes += text().len();
+            self.heap_bytes -= state
+                .replace((prefix, text().into()))
+                .map_or(0, |(_, old)| old.len());
+        }
+    }
+}
+
+impl States for Texts {
+    fn update(&mut self, groups: &[u32], count: usize, arguments: &Chunk) -> Result<()> {
+        self.states.resize(count, None);
+        let Column { entries, picks } = &arguments.columns[0];
+        let texts = entries.as_string_view();
+        for (row, &group) in groups.iter().enumerate() {
+            let entry = picks.as_ref().map_or(row, |picks| picks[row] as usize);
+            let prefix = ByteView::from(texts.views()[entry]).prefix.swap_bytes();
+            self.offer(group, prefix, || texts.value(entry));
+        }
+        Ok(())
+    }
+
+    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()> {
+        self.states.resize(count, None);
+        for (state, &group) in same_type::<Self>(other)?.states.iter().zip(groups) {
+            if let Some((prefix, text)) = state {
+                self.offer(group, *prefix, || text);
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>, count: usize) -> Result<ArrayRef> {
+        self.states.resize(count, None);
+        let texts = self
+            .states
+            .iter()
+            .map(|state| state.as_ref().map_or("", |(_, text)| text));
+        Ok(Arc::new(StringViewArray::from_iter_values(texts)))
+    }
+
+    fn bytes(&self) -> usize {
+        self.states.capacity() * size_of::<Option<(u32, String)>>() + self.heap_bytes
     }
 }
 

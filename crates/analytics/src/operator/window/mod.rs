@@ -1,18 +1,22 @@
 //! Window functions, over a stream that is sorted by partition and order.
 
+mod native;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use albireo_expr::window::{self, Partition};
-use albireo_expr::{SortKey, WindowCall, WindowFunction};
-use albireo_types::column::Layout;
+use albireo_expr::{SortKey, WindowCall};
 use albireo_types::{FormatSettings, MemoryBudget, Reservation, Result, Value};
-use arrow::array::ArrayRef;
+use arrow::buffer::BooleanBuffer;
 use futures::TryStreamExt;
 
+pub use native::Native;
+
 use super::{ChunkStream, Producer, produce};
-use crate::data::{Chunk, Column, Lane, Shape};
-use crate::kernel::Compiled;
+use crate::data::{Chunk, Column, Shape};
+use crate::kernel::{Compiled, booleans};
+use native::Block;
 
 /// The result has the input's columns, and then one for each call.
 #[derive(Clone)]
@@ -36,6 +40,8 @@ pub struct Call {
     pub filter: Option<Compiled>,
     /// Of the frame's start and end.
     pub offsets: [Value; 2],
+    /// With the shape of its result.
+    pub native: Option<(Native, Shape)>,
 }
 
 pub fn window(spec: WindowSpec, inputs: Vec<ChunkStream>) -> Vec<ChunkStream> {
@@ -96,7 +102,7 @@ impl Windower {
         let mut block = Chunk::concatenate(&std::mem::take(&mut self.waiting), &self.spec.shapes)?;
         if block.rows > 0 {
             let results = self.spec.evaluate(&block)?;
-            block.columns.extend(results.into_iter().map(Column::from));
+            block.columns.extend(results);
             self.ready = Box::new(block.into_pieces());
         }
         Ok(())
@@ -110,18 +116,24 @@ impl WindowSpec {
     }
 
     /// `block` is some whole partitions.
-    fn evaluate(&mut self, block: &Chunk) -> Result<Vec<ArrayRef>> {
+    fn evaluate(&mut self, block: &Chunk) -> Result<Vec<Column>> {
         let partitions = block.runs(&self.partition_columns)?;
+        let peers =
+            block.runs(&[self.partition_columns.as_slice(), &self.order_columns].concat())?;
         let mut order_keys = None;
         let mut results = Vec::new();
         for call in &mut self.calls {
-            if is_ranking(call.call.function) {
-                let columns = [self.partition_columns.as_slice(), &self.order_columns].concat();
-                results.push(rank(
-                    call.call.function,
-                    &partitions,
-                    &block.runs(&columns)?,
-                ));
+            if let Some((native, shape)) = call.native {
+                let runs = Block {
+                    rows: block.rows,
+                    partitions: &partitions,
+                    peers: &peers,
+                };
+                let argument = match call.arguments.first_mut() {
+                    Some(argument) => argument.kernel.evaluate(block)?,
+                    None => booleans(BooleanBuffer::new_set(block.rows), None),
+                };
+                results.push(native.evaluate(&runs, &argument, shape)?);
                 continue;
             }
             let order_keys = match &order_keys {
@@ -143,7 +155,7 @@ impl WindowSpec {
                 };
                 all.extend(window::evaluate(&call.call, &partition, &*self.settings)?);
             }
-            results.push(Shape::of_type(call.call.ty).build(&all)?);
+            results.push(Shape::of_type(call.call.ty).build(&all)?.into());
         }
         Ok(results)
     }
@@ -158,27 +170,4 @@ fn values(exprs: &mut [Compiled], block: &Chunk) -> Result<Vec<Vec<Value>>> {
         .iter_mut()
         .map(|expr| expr.shape.read(&expr.kernel.evaluate(block)?.flat()?))
         .collect()
-}
-
-pub fn is_ranking(function: WindowFunction) -> bool {
-    matches!(
-        function,
-        WindowFunction::RowNumber | WindowFunction::Rank | WindowFunction::DenseRank
-    )
-}
-
-fn rank(function: WindowFunction, partitions: &[Range<usize>], peers: &[Range<usize>]) -> ArrayRef {
-    let mut ranks = Vec::with_capacity(partitions.last().map_or(0, |rows| rows.end));
-    let mut peers = peers.iter().peekable();
-    for partition in partitions {
-        let groups = std::iter::from_fn(|| peers.next_if(|rows| rows.start < partition.end));
-        for (group, rows) in groups.enumerate() {
-            ranks.extend(rows.clone().map(|row| match function {
-                WindowFunction::RowNumber => (row - partition.start + 1) as i64,
-                WindowFunction::Rank => (rows.start - partition.start + 1) as i64,
-                _ => group as i64 + 1,
-            }));
-        }
-    }
-    i64::array(ranks, None, Layout::Int64)
 }
