@@ -70,6 +70,7 @@ pub fn optimize(mut query: Query, context: &OptimizeContext) -> Result<Query> {
         estimates: estimate::Estimates::default(),
         normalized: Vec::new(),
         cte_rows: Vec::new(),
+        engine: context.engine,
     };
     optimizer.normalize(&mut root, &mut results)?;
     optimizer.implement(&mut root, &results, None)?;
@@ -98,6 +99,8 @@ struct Optimizer<'a> {
     /// By subquery.
     normalized: Vec<bool>,
     cte_rows: Vec<(CteId, f64)>,
+    /// The context's, except while a plan that reads only columns is tried.
+    engine: EngineChoice,
 }
 
 impl Optimizer<'_> {
@@ -155,7 +158,7 @@ impl Optimizer<'_> {
     /// Makes a normalized plan ready to run. `limit` is how many of its rows are likely to be read.
     fn implement(&mut self, plan: &mut Plan, results: &[VarId], limit: Option<f64>) -> Result<()> {
         self.context.env.check_interrupt()?;
-        self.choose(plan, physical::Wanted::rows(limit));
+        self.choose_whole(plan, limit);
         self.prune(plan, &results.iter().copied().collect());
         self.mark_vectorized(plan);
         Ok(())

@@ -159,7 +159,7 @@ impl Optimizer<'_> {
                     .map(|item| self.selectivity(std::slice::from_ref(item), own));
                 1.0 - shares.map(|share| 1.0 - share).product::<f64>()
             }
-            _ if !own.is_read_by(condition) => 1.0,
+            _ if !own.is_read_by(condition) => UNKNOWN_TEST,
             Expr::Not(inner) => 1.0 - self.share(inner, own).min(0.999),
             Expr::IsNull(tested) => self
                 .estimates

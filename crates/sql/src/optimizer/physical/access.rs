@@ -21,7 +21,7 @@ pub enum Stores {
 impl Optimizer<'_> {
     pub(super) fn stores_for(&self, scan: &Scan) -> Stores {
         let has_columns = scan.key.is_none() && scan.table.options.column_copy;
-        match self.context.engine {
+        match self.engine {
             _ if !has_columns => Stores::Rows,
             EngineChoice::Row => Stores::Rows,
             EngineChoice::Column if !self.locks_rows() => Stores::Columns,

@@ -14,10 +14,12 @@ use albireo_expr::{Expr, SortKey};
 use albireo_types::{Type, Value};
 
 pub(crate) use self::index_match::index_conditions;
-use super::Optimizer;
 use super::estimate::{defined_cte, rows_read};
 use super::rewrite::{add_filter, remove_operator};
-use crate::plan::{JoinKind, Op, Plan};
+use super::{EngineChoice, Optimizer};
+use crate::plan::{Access, JoinKind, Op, Plan};
+
+const MIXED_PLAN_RISK: f64 = 2.5;
 
 /// What the operators above would gain from.
 #[derive(Clone, Copy, Default)]
@@ -59,6 +61,26 @@ pub struct Chosen {
 }
 
 impl Optimizer<'_> {
+    /// A plan that mixes the stores has more to lose from a wrong estimate, so a report reads columns
+    /// throughout unless that is clearly dearer.
+    pub(super) fn choose_whole(&mut self, plan: &mut Plan, limit: Option<f64>) {
+        let may_mix =
+            self.engine == EngineChoice::Auto && plan.any(&mut |plan| plan.inputs().len() > 1);
+        let unchosen = may_mix.then(|| plan.clone());
+        let mixed = self.choose(plan, Wanted::rows(limit));
+        let reads = |columns: bool| {
+            plan.any(&mut |plan| matches!(&plan.op, Op::Scan(scan) if matches!(scan.access, Access::Columns) == columns))
+        };
+        if let Some(mut columns) = unchosen.filter(|_| reads(true) && reads(false)) {
+            self.engine = EngineChoice::Column;
+            let cost = self.choose(&mut columns, Wanted::rows(limit)).cost;
+            self.engine = EngineChoice::Auto;
+            if cost < mixed.cost * MIXED_PLAN_RISK {
+                *plan = columns;
+            }
+        }
+    }
+
     /// The rows and cost that a plan would have.
     pub(super) fn trial(&mut self, mut plan: Plan, limit: Option<f64>) -> (f64, Chosen) {
         let chosen = self.choose(&mut plan, Wanted::rows(limit));
