@@ -111,9 +111,14 @@ fn put_nested(tag: u8, mut body: Vec<u8>, values: &[Value], out: &mut Vec<u8>) {
 
 fn put_rare_numeric(number: &Numeric, out: &mut Vec<u8>) {
     if number.is_finite() {
-        let mut body = (number.scale() as u16).to_le_bytes().to_vec();
-        body.extend(number.mantissa_bytes());
-        put_bytes(BIG_NUMERIC, &body, out);
+        let (scale, mantissa) = (
+            (number.scale() as u16).to_le_bytes(),
+            number.mantissa_bytes(),
+        );
+        out.push(BIG_NUMERIC);
+        put_length(scale.len() + mantissa.len(), out);
+        out.extend_from_slice(&scale);
+        out.extend_from_slice(&mantissa);
     } else if number.is_nan() {
         out.push(NAN);
     } else {

@@ -4,7 +4,9 @@ use num_bigint::BigInt;
 use num_integer::Integer;
 
 use super::decimal::{Decimal, Rounding};
-use super::{MAX_INTEGER_DIGITS, MAX_SCALE, Numeric, POWERS_OF_TEN, overflow};
+use super::{
+    MAX_INTEGER_DIGITS, MAX_SCALE, Numeric, POWERS_OF_TEN, multiply, overflow, shift_left,
+};
 use crate::{Error, Result, SqlState};
 
 /// An inexact result gets about this many significant digits...
@@ -50,13 +52,12 @@ impl Numeric {
 
     #[inline]
     pub fn checked_mul(&self, other: &Self) -> Result<Self> {
-        match (self.as_small(), other.as_small()) {
-            (Some((left, _)), Some((right, _))) => Ok(Self::from_scaled(
-                i128::from(left) * i128::from(right),
-                self.scale() + other.scale(),
-            )),
-            _ => self.multiply_slowly(other),
+        if let (Some(left), Some(right)) = (self.as_inline(), other.as_inline())
+            && let Some(product) = multiply(left.0, right.0)
+        {
+            return Ok(Self::from_scaled(product, left.1 + right.1));
         }
+        self.multiply_slowly(other)
     }
 
     fn multiply_slowly(&self, other: &Self) -> Result<Self> {
@@ -97,10 +98,11 @@ impl Numeric {
         if divisor.is_zero() {
             return Err(Error::division_by_zero());
         }
-        if let (Some(_), Some((small, divisor_scale))) = (self.as_small(), divisor.as_small())
-            && let Some(dividend) = self.to_scaled(scale as u32 + u32::from(divisor_scale))
+        if let (Some(left), Some(right)) = (self.as_inline(), divisor.as_inline())
+            && let Some(shift) = (scale as u32 + right.1).checked_sub(left.1)
+            && let Some(dividend) = shift_left(left.0, shift)
         {
-            let quotient = rounding.divide(&dividend, &small.into());
+            let quotient = rounding.divide(&dividend, &right.0);
             return Ok(Self::from_scaled(quotient, scale as u32));
         }
         match (self.decimal(), divisor.decimal()) {
@@ -183,16 +185,14 @@ impl Numeric {
     fn rescale(&self, scale: i32, rounding: Rounding) -> Result<Self> {
         let scale = i64::from(scale).clamp(-MAX_INTEGER_DIGITS - 1, MAX_SCALE);
         let shift = scale - i64::from(self.scale());
-        if let Some((mantissa, _)) = self.as_small()
+        if let Some((mantissa, _)) = self.as_inline()
             && scale >= 0
-            && shift.abs() <= 18
+            && let Some(&factor) = POWERS_OF_TEN.get(shift.unsigned_abs() as usize)
+            && let Some(mantissa) = match shift {
+                0.. => multiply(mantissa, factor),
+                _ => Some(rounding.divide(&mantissa, &factor)),
+            }
         {
-            let factor = POWERS_OF_TEN[shift.unsigned_abs() as usize];
-            let mantissa = if shift >= 0 {
-                i128::from(mantissa) * factor
-            } else {
-                rounding.divide(&mantissa, &(factor as i64)).into()
-            };
             return Ok(Self::from_scaled(mantissa, scale as u32));
         }
         match self.decimal() {

@@ -30,7 +30,14 @@ impl Numeric {
                     .as_bytes(),
             ),
             Repr::Big(decimal) => read(decimal.mantissa.magnitude().to_string().as_bytes()),
-            _ => read(b"0"),
+            _ => {
+                let (mantissa, _) = self.as_inline().unwrap_or_default();
+                read(
+                    itoa::Buffer::new()
+                        .format(mantissa.unsigned_abs())
+                        .as_bytes(),
+                )
+            }
         }
     }
 

@@ -1,7 +1,8 @@
 //! PostgreSQL's `numeric`: an exact decimal of any size that remembers its scale.
 //!
-//! A finite number is `mantissa / 10^scale`. While the mantissa fits an `i64` it is held inline and
-//! computed in 128 bits; anything else goes through [`Decimal`], a big integer with a scale.
+//! A finite number is `mantissa / 10^scale`. A mantissa of up to 33 digits, which covers most
+//! quotients, is held inline and computed in 128 bits. Anything else goes through [`Decimal`], a big
+//! integer with a scale.
 
 mod arithmetic;
 mod decimal;
@@ -14,7 +15,8 @@ use std::ops::Neg;
 use std::sync::Arc;
 
 use num_bigint::BigInt;
-use num_traits::{Signed, ToPrimitive};
+use num_traits::{PrimInt, Signed, ToPrimitive};
+use smallvec::SmallVec;
 
 use self::decimal::{Decimal, Rounding};
 pub(crate) use self::digits::Groups;
@@ -39,13 +41,21 @@ const POWERS_OF_TEN: [i128; 39] = {
 #[derive(Clone)]
 pub struct Numeric(Repr);
 
+/// A number takes the first form that holds it.
 #[derive(Clone)]
 enum Repr {
     Small {
         mantissa: i64,
         scale: u16,
     },
-    /// Its mantissa never fits an `i64`, and its scale is never negative.
+    /// A mantissa of 112 bits, in pieces that keep the whole at 16 bytes.
+    Medium {
+        high: i16,
+        middle: u32,
+        low: u64,
+        scale: u8,
+    },
+    /// Its scale is never negative.
     Big(Arc<Decimal>),
     NegInfinity,
     Infinity,
@@ -73,23 +83,53 @@ impl Numeric {
         }
     }
 
+    /// The mantissa and scale, if they are held inline.
+    #[inline]
+    pub(crate) fn as_inline(&self) -> Option<(i128, u32)> {
+        match self.0 {
+            Repr::Small { mantissa, scale } => Some((mantissa.into(), scale.into())),
+            Repr::Medium {
+                high,
+                middle,
+                low,
+                scale,
+            } => Some((
+                i128::from(high) << 96 | i128::from(middle) << 64 | i128::from(low),
+                scale.into(),
+            )),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn try_inline(mantissa: i128, scale: u32) -> Option<Self> {
+        match i64::try_from(mantissa) {
+            Ok(small) => (i64::from(scale) <= MAX_SCALE).then(|| Self::small(small, scale as u16)),
+            Err(_) => Some(Self(Repr::Medium {
+                high: (mantissa >> 96).try_into().ok()?,
+                middle: (mantissa >> 64) as u32,
+                low: mantissa as u64,
+                scale: scale.try_into().ok()?,
+            })),
+        }
+    }
+
     /// `mantissa / 10^scale`, shown with that scale.
     #[inline]
     pub fn from_scaled(mantissa: i128, scale: u32) -> Self {
-        match i64::try_from(mantissa) {
-            Ok(mantissa) if i64::from(scale) <= MAX_SCALE => Self::small(mantissa, scale as u16),
-            _ => Self::from_bounded(Decimal::new(mantissa, scale.into()).limit_scale(MAX_SCALE)),
-        }
+        Self::try_inline(mantissa, scale).unwrap_or_else(|| {
+            Self::from_bounded(Decimal::new(mantissa, scale.into()).limit_scale(MAX_SCALE))
+        })
     }
 
     /// The number times `10^scale`, if that is an integer which fits.
     #[inline]
     pub fn to_scaled(&self, scale: u32) -> Option<i128> {
-        if let Some((mantissa, own_scale)) = self.as_small()
-            && let Some(shift) = scale.checked_sub(own_scale.into())
-            && let Some(factor) = POWERS_OF_TEN.get(shift as usize)
+        if let Some((mantissa, own_scale)) = self.as_inline()
+            && let Some(shift) = scale.checked_sub(own_scale)
+            && let Some(scaled) = shift_left(mantissa, shift)
         {
-            return i128::from(mantissa).checked_mul(*factor);
+            return Some(scaled);
         }
         let decimal = self.decimal()?;
         let scaled = decimal.rescale(scale.into(), Rounding::TowardZero);
@@ -104,6 +144,7 @@ impl Numeric {
     pub fn scale(&self) -> u32 {
         match &self.0 {
             Repr::Small { scale, .. } => (*scale).into(),
+            Repr::Medium { scale, .. } => (*scale).into(),
             Repr::Big(decimal) => decimal.scale as u32,
             _ => 0,
         }
@@ -118,7 +159,7 @@ impl Numeric {
     }
 
     pub fn is_finite(&self) -> bool {
-        matches!(self.0, Repr::Small { .. } | Repr::Big(_))
+        !self.is_nan() && !self.is_infinite()
     }
 
     pub fn is_zero(&self) -> bool {
@@ -128,6 +169,7 @@ impl Numeric {
     pub fn is_negative(&self) -> bool {
         match &self.0 {
             Repr::Small { mantissa, .. } => *mantissa < 0,
+            Repr::Medium { high, .. } => *high < 0,
             Repr::Big(decimal) => decimal.mantissa.is_negative(),
             other => matches!(other, Repr::NegInfinity),
         }
@@ -156,18 +198,12 @@ impl Numeric {
 
     /// The same number without zeros at the end of its fraction.
     pub fn trim_scale(&self) -> Self {
-        match self.0 {
-            Repr::Small {
-                mut mantissa,
-                mut scale,
-            } => {
-                while scale > 0 && mantissa % 10 == 0 {
-                    mantissa /= 10;
-                    scale -= 1;
-                }
-                Self::small(mantissa, scale)
-            }
-            Repr::Big(ref decimal) => Self::from_bounded(decimal.trim()),
+        if let Repr::Big(decimal) = &self.0 {
+            return Self::from_bounded(decimal.trim());
+        }
+        match (self.as_small(), self.as_inline()) {
+            (Some((mantissa, scale)), _) => trim_zeros(mantissa, scale.into()),
+            (_, Some((mantissa, scale))) => trim_zeros(mantissa, scale),
             _ => self.clone(),
         }
     }
@@ -205,6 +241,19 @@ impl Numeric {
             {
                 Ok(mantissa as f64 / POWERS_OF_TEN[usize::from(scale)] as i64 as f64)
             }
+            _ => self.to_f64_through_text(),
+        }
+    }
+
+    fn to_f64_through_text(&self) -> Result<f64> {
+        let mut buffer = SmallVec::<[u8; 48]>::new();
+        match self.as_inline() {
+            Some((mantissa, scale @ ..=255)) => {
+                buffer.extend_from_slice(itoa::Buffer::new().format(mantissa).as_bytes());
+                buffer.extend_from_slice(b"e-");
+                buffer.extend_from_slice(itoa::Buffer::new().format(scale).as_bytes());
+                text::parse_f64(text::utf8(&buffer)?)
+            }
             _ => text::parse_f64(&self.to_string()),
         }
     }
@@ -236,13 +285,25 @@ impl Numeric {
         }
     }
 
-    /// The mantissa in two's complement, lowest byte first. Empty unless finite.
-    pub(crate) fn mantissa_bytes(&self) -> Vec<u8> {
-        self.decimal()
-            .map_or_else(Vec::new, |decimal| decimal.mantissa.to_signed_bytes_le())
+    /// The mantissa in two's complement, lowest byte first, in as few bytes as hold it.
+    pub(crate) fn mantissa_bytes(&self) -> SmallVec<[u8; 16]> {
+        if let Repr::Big(decimal) = &self.0 {
+            return decimal.mantissa.to_signed_bytes_le().into();
+        }
+        let (mantissa, _) = self.as_inline().unwrap_or_default();
+        let bits = i128::BITS - (mantissa ^ mantissa >> 127).leading_zeros();
+        SmallVec::from_buf_and_len(mantissa.to_le_bytes(), bits as usize / 8 + 1)
     }
 
     pub(crate) fn from_mantissa_bytes(bytes: &[u8], scale: u16) -> Result<Self> {
+        if let (Some(&last), ..=16, ..=255) = (bytes.last(), bytes.len(), scale) {
+            let mut extended = [(last as i8 >> 7) as u8; 16];
+            extended[..bytes.len()].copy_from_slice(bytes);
+            return Ok(Self::from_scaled(
+                i128::from_le_bytes(extended),
+                scale.into(),
+            ));
+        }
         Self::from_decimal(Decimal::new(
             BigInt::from_signed_bytes_le(bytes),
             scale.into(),
@@ -250,11 +311,11 @@ impl Numeric {
     }
 
     fn decimal(&self) -> Option<Decimal> {
-        match &self.0 {
-            Repr::Small { mantissa, scale } => Some(Decimal::new(*mantissa, (*scale).into())),
-            Repr::Big(decimal) => Some(Decimal::clone(decimal)),
-            _ => None,
+        if let Repr::Big(decimal) = &self.0 {
+            return Some(Decimal::clone(decimal));
         }
+        let (mantissa, scale) = self.as_inline()?;
+        Some(Decimal::new(mantissa, scale.into()))
     }
 
     fn from_decimal(decimal: Decimal) -> Result<Self> {
@@ -269,10 +330,9 @@ impl Numeric {
         if decimal.scale < 0 {
             decimal = decimal.rescale(0, Rounding::TowardZero);
         }
-        match decimal.mantissa.to_i64() {
-            Some(mantissa) => Self::small(mantissa, decimal.scale as u16),
-            None => Self(Repr::Big(Arc::new(decimal))),
-        }
+        (decimal.mantissa.to_i128())
+            .and_then(|mantissa| Self::try_inline(mantissa, decimal.scale as u32))
+            .unwrap_or_else(|| Self(Repr::Big(Arc::new(decimal))))
     }
 
     fn infinity(negative: bool) -> Self {
@@ -286,28 +346,55 @@ impl Numeric {
     /// Both mantissas at the larger scale, if that leaves room in 128 bits to add them.
     #[inline]
     fn align(&self, other: &Self) -> Option<(i128, i128, u32)> {
-        let ((left, left_scale), (right, right_scale)) = (self.as_small()?, other.as_small()?);
-        let (left, right) = (i128::from(left), i128::from(right));
+        let ((left, left_scale), (right, right_scale)) = (self.as_inline()?, other.as_inline()?);
         if left_scale == right_scale {
-            return Some((left, right, left_scale.into()));
+            return Some((left, right, left_scale));
         }
-        let factor = POWERS_OF_TEN[..20].get(usize::from(left_scale.abs_diff(right_scale)))?;
-        Some(if left_scale < right_scale {
-            (left * factor, right, right_scale.into())
-        } else {
-            (left, right * factor, left_scale.into())
-        })
+        let scale = left_scale.max(right_scale);
+        let shift = |mantissa, digits| {
+            shift_left(mantissa, digits).filter(|shifted| shifted.unsigned_abs() < 1 << 126)
+        };
+        Some((
+            shift(left, scale - left_scale)?,
+            shift(right, scale - right_scale)?,
+            scale,
+        ))
     }
 
     /// Where it stands among -Infinity, the finite numbers, Infinity and NaN.
     fn class(&self) -> u8 {
         match self.0 {
             Repr::NegInfinity => 0,
-            Repr::Small { .. } | Repr::Big(_) => 1,
+            Repr::Small { .. } | Repr::Medium { .. } | Repr::Big(_) => 1,
             Repr::Infinity => 2,
             Repr::NaN => 3,
         }
     }
+}
+
+/// `mantissa * 10^digits`, if it fits.
+#[inline]
+fn shift_left(mantissa: i128, digits: u32) -> Option<i128> {
+    multiply(mantissa, *POWERS_OF_TEN.get(digits as usize)?)
+}
+
+/// Factors of 64 bits need no check for overflow, which costs more than the product.
+#[inline]
+fn multiply(left: i128, right: i128) -> Option<i128> {
+    match (i64::try_from(left), i64::try_from(right)) {
+        (Ok(left), Ok(right)) => Some(i128::from(left) * i128::from(right)),
+        _ => left.checked_mul(right),
+    }
+}
+
+/// Generic, because division in 64 bits is much faster than in 128.
+fn trim_zeros<T: PrimInt + From<i8> + Into<i128>>(mut mantissa: T, mut scale: u32) -> Numeric {
+    let ten: T = 10.into();
+    while scale > 0 && (mantissa % ten).is_zero() {
+        mantissa = mantissa / ten;
+        scale -= 1;
+    }
+    Numeric::from_scaled(mantissa.into(), scale)
 }
 
 #[cold]
@@ -349,14 +436,11 @@ impl Neg for &Numeric {
     type Output = Numeric;
 
     fn neg(self) -> Numeric {
-        match &self.0 {
-            Repr::Small { mantissa, scale } => {
-                Numeric::from_scaled(-i128::from(*mantissa), (*scale).into())
-            }
-            Repr::Big(big) => Numeric::from_bounded(Decimal::new(-&big.mantissa, big.scale)),
-            Repr::NegInfinity => Numeric::INFINITY,
-            Repr::Infinity => Numeric::NEG_INFINITY,
-            Repr::NaN => Numeric::NAN,
+        match (&self.0, self.as_inline()) {
+            (_, Some((mantissa, scale))) => Numeric::from_scaled(-mantissa, scale),
+            (Repr::Big(big), _) => Numeric::from_bounded(Decimal::new(-&big.mantissa, big.scale)),
+            (Repr::NaN, _) => Numeric::NAN,
+            _ => Numeric::infinity(!self.is_negative()),
         }
     }
 }
@@ -400,9 +484,10 @@ impl Eq for Numeric {}
 
 impl Hash for Numeric {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        match &self.trim_scale().0 {
-            Repr::Small { mantissa, scale } => (mantissa, scale).hash(state),
-            Repr::Big(decimal) => (&decimal.mantissa, decimal.scale).hash(state),
+        let trimmed = self.trim_scale();
+        match (&trimmed.0, trimmed.as_inline()) {
+            (_, Some(parts)) => parts.hash(state),
+            (Repr::Big(decimal), _) => (&decimal.mantissa, decimal.scale).hash(state),
             _ => self.class().hash(state),
         }
     }

@@ -138,6 +138,10 @@ impl Generator {
             0 => self.pick(&[Numeric::NAN, Numeric::INFINITY, Numeric::NEG_INFINITY]),
             1 | 2 => Numeric::from(mantissa % 3).round(scale as i32).unwrap(),
             3 | 4 => Numeric::from_scaled(mantissa * i128::from(self.integer()), scale),
+            5 => {
+                let edge = self.pick(&[1, -1]) << self.pick(&[63, 64, 111, 112, 126]);
+                Numeric::from_scaled(edge + mantissa % 2, scale)
+            }
             _ => Numeric::from_scaled(mantissa, scale),
         }
     }
