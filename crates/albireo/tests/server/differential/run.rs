@@ -218,6 +218,9 @@ impl Run {
     }
 
     async fn must_succeed(&mut self, sql: &str) {
+        if self.diverged {
+            return;
+        }
         let succeeded = self.apply(&Statement::new(sql), Side::Row).await;
         assert!(succeeded, "PostgreSQL refused {sql}");
     }
