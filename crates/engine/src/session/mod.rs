@@ -36,7 +36,6 @@ use crate::interrupt::{Interrupt, Watchdog};
 
 /// Dropping it rolls back its transaction. Methods that run statements must be called on a fiber.
 pub struct Session {
-    // Declared first, since a paused portal holds on to the transaction.
     portals: HashMap<String, Portal>,
     block: Option<Block>,
     statements: HashMap<String, NamedStatement>,
@@ -153,5 +152,11 @@ impl Session {
     fn start_timer(&self) {
         let timeout = self.state.settings.borrow().current().statement_timeout;
         self.state.watchdog.start_statement(timeout);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.rollback();
     }
 }
