@@ -33,6 +33,23 @@ fn conditions_stop_where_they_would_change_the_result() {
 }
 
 #[test]
+fn a_cte_is_stored_only_if_it_is_read_twice_and_dear() {
+    let twice = "SELECT count(*) FROM c WHERE x = (SELECT max(x) FROM c)";
+    check(
+        &format!("WITH c AS (SELECT total AS x FROM orders) {twice}"),
+        &["!CTE"],
+    );
+    check(
+        &format!("WITH c AS (SELECT sum(amount) AS x FROM items GROUP BY line) {twice}"),
+        &["CTE Scan", "CTE Scan"],
+    );
+    check(
+        "WITH c AS (SELECT id FROM orders) SELECT EXISTS (SELECT FROM c WHERE id = 1)",
+        &["Index Scan", "!CTE"],
+    );
+}
+
+#[test]
 fn a_guard_stays_before_what_it_guards() {
     check(
         "SELECT * FROM (SELECT 9 / total AS x FROM orders WHERE total <> 0) s WHERE x = 3",
