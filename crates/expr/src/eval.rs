@@ -116,7 +116,12 @@ impl Expr {
                     Ok(Value::array(values))
                 }
             }
-            Self::Row(items) => Ok(Value::Record(eval_all(items, scope)?.into_iter().collect())),
+            Self::Row(items) => {
+                let types = items.iter().map(Self::ty);
+                Ok(Value::record(
+                    eval_all(items, scope)?.into_iter().zip(types),
+                ))
+            }
             Self::Subquery { id, arguments, .. } => {
                 let arguments = eval_all(arguments, scope)?;
                 scope.subquery(*id, &arguments)

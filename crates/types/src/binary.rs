@@ -207,16 +207,14 @@ pub fn write(value: &Value, sql_type: Type, out: &mut Vec<u8>) -> Result<()> {
         }
         (Value::Record(fields), Kind::Record) => {
             out.extend((fields.len() as i32).to_be_bytes());
-            for field in fields.iter() {
-                let field_type = field.widest_type();
+            for (field, field_type) in fields.fields() {
                 out.extend(field_type.oid().to_be_bytes());
                 write_with_length(field, field_type, out)?;
             }
         }
         _ => {
-            let found = value.widest_type();
             return Err(Error::internal(format!(
-                "cannot send {found} as {sql_type}"
+                "cannot send {value:?} as {sql_type}"
             )));
         }
     }

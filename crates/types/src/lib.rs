@@ -13,6 +13,7 @@ pub mod key;
 pub mod memory;
 mod modifier;
 mod numeric;
+mod record;
 pub mod row;
 mod sqlstate;
 #[cfg(test)]
@@ -30,6 +31,7 @@ pub use key::KeyOrder;
 pub use memory::{MemoryBudget, Reservation};
 pub use modifier::apply_modifier;
 pub use numeric::Numeric;
+pub use record::Record;
 pub use sqlstate::SqlState;
 pub use text::FormatSettings;
 pub use value::{Value, canonical_float, compare_floats, trim_padding};

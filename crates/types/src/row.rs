@@ -7,7 +7,8 @@
 use crate::modifier::padded;
 use crate::text::checked_str;
 use crate::{
-    Array, Date, Dimension, Error, Interval, Numeric, Result, Timestamp, Value, trim_padding,
+    Array, Date, Dimension, Error, Interval, Numeric, Record, Result, Timestamp, Type, Value,
+    trim_padding,
 };
 
 const NULL: u8 = 0;
@@ -29,7 +30,7 @@ const BYTEA: u8 = 12;
 const BIG_NUMERIC: u8 = 13;
 /// The number of dimensions, the lower bound and length of each, then the elements as a row.
 const ARRAY: u8 = 14;
-/// The fields as a row.
+/// A row that holds the OID of each field's type and then its value.
 const RECORD: u8 = 15;
 /// Plus the number of bytes, up to 8, of an integer in zigzag form.
 const INTEGER: u8 = 16;
@@ -99,7 +100,7 @@ pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
             }
             put_nested(ARRAY, header, &array.elements, out);
         }
-        Value::Record(fields) => put_nested(RECORD, Vec::new(), fields, out),
+        Value::Record(record) => put_record(record, out),
     }
 }
 
@@ -107,6 +108,14 @@ pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
 fn put_nested(tag: u8, mut body: Vec<u8>, values: &[Value], out: &mut Vec<u8>) {
     encode(values, &mut body);
     put_bytes(tag, &body, out);
+}
+
+#[inline(never)]
+fn put_record(record: &Record, out: &mut Vec<u8>) {
+    let typed = record
+        .fields()
+        .flat_map(|(value, field_type)| [field_type.oid().into(), value.clone()]);
+    put_nested(RECORD, Vec::new(), &typed.collect::<Vec<_>>(), out);
 }
 
 fn put_rare_numeric(number: &Numeric, out: &mut Vec<u8>) {
@@ -299,9 +308,7 @@ fn decode_rare(bytes: &[u8]) -> Result<Value> {
         Some(INTERVAL) => input.interval().map(Value::Interval).ok_or_else(damaged),
         Some(BIG_NUMERIC) => input.big_numeric().map(Value::Numeric).ok_or_else(damaged),
         Some(ARRAY) => input.array().map(Value::from).ok_or_else(damaged),
-        Some(RECORD) => Ok(Value::Record(
-            decode(input.bytes().ok_or_else(damaged)?)?.into(),
-        )),
+        Some(RECORD) => input.record().ok_or_else(damaged),
         _ => decode_value(bytes),
     }
 }
@@ -411,6 +418,15 @@ impl<'a> Input<'a> {
     fn big_numeric(&mut self) -> Option<Numeric> {
         let (scale, mantissa) = self.bytes()?.split_first_chunk()?;
         Numeric::from_mantissa_bytes(mantissa, u16::from_le_bytes(*scale)).ok()
+    }
+
+    fn record(&mut self) -> Option<Value> {
+        let field = |pair: &[Value]| {
+            let field_type = Type::from_oid(pair[0].as_int()?.try_into().ok()?)?;
+            Some((pair.get(1)?.clone(), field_type))
+        };
+        let fields: Option<Vec<_>> = decode(self.bytes()?).ok()?.chunks(2).map(field).collect();
+        fields.map(Value::record)
     }
 
     fn array(&mut self) -> Option<Array> {

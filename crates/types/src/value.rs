@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ecow::{EcoString, EcoVec};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Array, Date, Interval, Numeric, Timestamp, Type, row};
+use crate::{Array, Date, Interval, Numeric, Record, Timestamp, Type, row};
 
 /// Equality, order and hash are those of SQL's sorting and grouping: NaN equals NaN and is the
 /// highest number, -0 = 0, 1.0 = 1.00, a day equals 24 hours, `char` padding does not count, and
@@ -32,7 +32,7 @@ pub enum Value {
     Timestamp(Timestamp),
     Interval(Interval),
     Array(Arc<Array>),
-    Record(Arc<[Value]>),
+    Record(Arc<Record>),
 }
 
 const _: () = assert!(size_of::<Value>() <= 24);
@@ -49,6 +49,10 @@ impl Value {
     /// A one-dimensional array that starts at 1.
     pub fn array(elements: Vec<Value>) -> Self {
         Array::new(elements).into()
+    }
+
+    pub fn record(fields: impl IntoIterator<Item = (Value, Type)>) -> Self {
+        Self::Record(Arc::new(fields.into_iter().collect()))
     }
 
     #[inline]
@@ -149,29 +153,10 @@ impl Value {
             Self::Bytea(bytes) => HEADER + bytes.len(),
             Self::Numeric(number) => number.heap_size(),
             Self::Array(array) => HEADER + size_of::<Array>() + total(&array.elements),
-            Self::Record(fields) => HEADER + total(fields),
-            _ => 0,
-        }
-    }
-
-    /// A type that can hold it, for the fields of a record, whose types nobody keeps.
-    pub fn widest_type(&self) -> Type {
-        match self {
-            Self::Null | Self::Text(_) => Type::TEXT,
-            Self::Bool(_) => Type::BOOL,
-            Self::Int(_) => Type::INT8,
-            Self::Float(_) => Type::FLOAT8,
-            Self::Numeric(_) => Type::NUMERIC,
-            Self::Bpchar(_) => Type::BPCHAR,
-            Self::Bytea(_) => Type::BYTEA,
-            Self::Date(_) => Type::DATE,
-            Self::Timestamp(_) => Type::TIMESTAMP,
-            Self::Interval(_) => Type::INTERVAL,
-            Self::Array(array) => {
-                let element = array.elements.iter().find(|element| !element.is_null());
-                element.map_or(Type::TEXT, Self::widest_type).array_of()
+            Self::Record(fields) => {
+                HEADER + size_of::<Record>() + fields.len() * size_of::<Type>() + total(fields)
             }
-            Self::Record(_) => Type::RECORD,
+            _ => 0,
         }
     }
 
@@ -235,7 +220,7 @@ impl Ord for Value {
             (Self::Timestamp(a), Self::Timestamp(b)) => a.cmp(b),
             (Self::Interval(a), Self::Interval(b)) => a.cmp(b),
             (Self::Array(a), Self::Array(b)) => a.cmp(b),
-            (Self::Record(a), Self::Record(b)) => a.cmp(b),
+            (Self::Record(a), Self::Record(b)) => a[..].cmp(&b[..]),
             _ => self.rank().cmp(&other.rank()),
         }
     }
@@ -277,7 +262,7 @@ impl Hash for Value {
             Self::Timestamp(value) => value.hash(state),
             Self::Interval(value) => value.hash(state),
             Self::Array(array) => array.hash(state),
-            Self::Record(fields) => fields.hash(state),
+            Self::Record(fields) => fields[..].hash(state),
         }
     }
 }

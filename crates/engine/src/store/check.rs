@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use albireo_schema::{Index, Table};
 use albireo_txn::KeyRange;
-use albireo_types::{Result, Value, row};
+use albireo_types::{Result, Type, Value, row};
 use foldhash::quality::FixedState;
 
 use super::{decode_row, describe_key, index_key, index_space, row_space};
@@ -126,7 +126,8 @@ impl Check<'_> {
     fn report(&mut self, structure: &str, key: Option<String>, problem: &str) {
         if self.problems.len() < MAX_PROBLEMS {
             let fields = [structure.into(), key.into(), problem.into()];
-            self.problems.push(Value::Record(fields.into()));
+            self.problems
+                .push(Value::record(fields.map(|field| (field, Type::TEXT))));
         }
     }
 }

@@ -52,9 +52,11 @@ fn text_and_binary_forms_read_back() {
 
 #[test]
 fn rows_read_back_and_skip() {
-    for_samples(200, |_, values| {
+    for_samples(200, |sql_type, values| {
         let mut values = values.to_vec();
-        values.push(Value::Record(values[..3].into()));
+        values.push(Value::record(
+            values[..3].iter().map(|value| (value.clone(), sql_type)),
+        ));
         let mut bytes = Vec::new();
         row::encode(&values, &mut bytes);
         let mut reader = row::Reader::new(&bytes).unwrap();

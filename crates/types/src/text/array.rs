@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::lexical::is_space;
 use super::{FormatSettings, integer};
-use crate::{Array, Dimension, Dimensions, Error, Result, SqlState, Type, Value};
+use crate::{Array, Dimension, Dimensions, Error, Record, Result, SqlState, Type, Value};
 
 pub(super) fn parse(text: &str, element_type: Type, settings: &FormatSettings) -> Result<Value> {
     let mut parser = Parser {
@@ -286,14 +286,14 @@ fn write_list(
     out.push(b'}');
 }
 
-pub(super) fn write_record(fields: &[Value], settings: &FormatSettings, out: &mut Vec<u8>) {
+pub(super) fn write_record(record: &Record, settings: &FormatSettings, out: &mut Vec<u8>) {
     out.push(b'(');
-    for (index, field) in fields.iter().enumerate() {
+    for (index, (field, field_type)) in record.fields().enumerate() {
         if index > 0 {
             out.push(b',');
         }
         let start = out.len();
-        super::write(field, field.widest_type(), settings, out);
+        super::write(field, field_type, settings, out);
         if !field.is_null() && needs_quotes(&out[start..], b"()") {
             quote(start, |byte| byte, out);
         }
