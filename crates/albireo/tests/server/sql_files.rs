@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use sqllogictest::{Runner, TestErrorKind};
+use sqllogictest::{Runner, TestErrorKind, default_validator};
 use tokio_postgres::Config;
 
 use self::script::Script;
@@ -110,6 +110,11 @@ async fn run_file(path: &Path, config: &Config, engine: Engine) -> usize {
     let shared = Shared::default();
     let mut runner = Runner::new(|| Session::open(config.clone(), engine, shared.clone()));
     runner.with_column_validator(|found, expected| found.len() == expected.len());
+    // A file cannot show where a value of only spaces begins, so compare whole lines.
+    runner.with_validator(|normalizer, rows, expected| {
+        let lines: Vec<_> = rows.iter().map(|row| vec![row.join(" ")]).collect();
+        default_validator(normalizer, &lines, expected)
+    });
     let skipped = skipped_lines(path);
     let mut unsupported =
         env::var_os("SQL_TESTS_ALLOW_UNSUPPORTED").map(|_| Unsupported::default());
@@ -128,6 +133,7 @@ async fn run_file(path: &Path, config: &Config, engine: Engine) -> usize {
                     .is_some_and(|seen| seen.excuses(error.kind())) =>
             {
                 excused += 1;
+                println!("[{engine}] unsupported: {}", error.location());
             }
             Err(error) => {
                 failed += 1;
