@@ -131,7 +131,7 @@ pub enum Ddl {
         name: String,
         if_not_exists: bool,
     },
-    CreateTable(CreateTable),
+    CreateTable(Box<CreateTable>),
     CreateIndex {
         table: Arc<Table>,
         index: NewIndex,
@@ -193,6 +193,8 @@ pub struct CreateTable {
     pub options: TableOptions,
     /// CREATE TABLE AS, unless WITH NO DATA. Its result columns are the table's.
     pub query: Option<Query>,
+    /// CREATE TABLE AS ... WITH NO DATA, which has a tag of its own.
+    pub with_no_data: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -77,6 +77,7 @@ pub(crate) fn run(
 fn command_name(statement: &Ddl) -> &'static str {
     match statement {
         Ddl::CreateSchema { .. } => "CREATE SCHEMA",
+        Ddl::CreateTable(table) if table.with_no_data => "CREATE TABLE AS",
         Ddl::CreateTable(_) => "CREATE TABLE",
         Ddl::CreateIndex { .. } => "CREATE INDEX",
         Ddl::CreateView { .. } => "CREATE VIEW",

@@ -84,6 +84,10 @@ impl Binder<'_> {
 
     /// A copy for a second use, paid for like any other node.
     pub(super) fn duplicate(&mut self, (expr, at): &Operand) -> Result<Operand> {
+        if let Expr::Param(position, Type::UNKNOWN) = expr {
+            // An earlier copy may have decided its type.
+            return Ok((self.parameter(position + 1)?, *at));
+        }
         let mut nodes = 0;
         expr.any(&mut |node| {
             nodes += 1;

@@ -96,6 +96,13 @@ impl Binder<'_> {
             checks,
             options,
             query,
+            with_no_data: matches!(
+                create.contents,
+                TableContents::Query {
+                    with_data: false,
+                    ..
+                }
+            ),
         })
     }
 

@@ -34,7 +34,10 @@ impl Binder<'_> {
                     if_not_exists: *if_not_exists,
                 })
             }
-            syntax::Ddl::CreateTable(create) => self.create_table(create).map(Ddl::CreateTable),
+            syntax::Ddl::CreateTable(create) => self
+                .create_table(create)
+                .map(Box::new)
+                .map(Ddl::CreateTable),
             syntax::Ddl::CreateIndex(create) => self.create_index(create).map_err(unlocated),
             syntax::Ddl::CreateView {
                 name,

@@ -472,8 +472,8 @@ impl Binder<'_> {
             let ((left, left_origin), (right, right_origin)) =
                 (find(sides[0], "left")?, find(sides[1], "right")?);
             let copies = vec![self.duplicate(&left)?, self.duplicate(&right)?];
-            let (mut both, ty) = self.unify(copies, "JOIN/USING")?;
             conditions.push(self.operator("=", vec![left, right], name.at)?);
+            let (mut both, ty) = self.unify(copies, "JOIN/USING")?;
             let (expr, origin) = match kind {
                 JoinKind::Full => (Expr::Coalesce(both, ty), None),
                 JoinKind::Right => (both.remove(1), right_origin),

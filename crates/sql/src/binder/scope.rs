@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use albireo_expr::{AggregateCall, Expr, VarId};
 use albireo_schema::Table;
-use albireo_types::{Error, Oid, Result, Type};
+use albireo_types::{Error, Oid, Result, SqlState, Type};
 use hashbrown::HashMap;
 
 use super::cte::Cte;
@@ -408,8 +408,15 @@ impl Binder<'_> {
         self.spend(1)?;
         let level = &mut self.levels[depth];
         let item = &mut level.items[index];
-        if item.is_target && matches!(level.clause, Clause::From | Clause::FromFunction) {
-            return Err(out_of_reach(item.name.as_deref().unwrap_or_default()).at(at));
+        if item.is_target
+            && matches!(
+                level.clause,
+                Clause::From | Clause::FromFunction | Clause::JoinCondition
+            )
+        {
+            let mut error = out_of_reach(item.name.as_deref().unwrap_or_default());
+            error.state = SqlState::INVALID_COLUMN_REFERENCE;
+            return Err(error.at(at));
         }
         (level.last_read, item.last_read) = (self.work, self.work);
         let column = Column {

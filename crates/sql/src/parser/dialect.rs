@@ -103,8 +103,9 @@ impl Dialect for Postgres {
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Parse<u8>> {
         self.reached(parser);
-        let word_precedence = |word| match word {
-            "between" | "in" | "like" | "ilike" | "similar" | "overlaps" => LIKE,
+        let word_precedence = |ahead| match parser.word(ahead) {
+            "between" | "in" | "like" | "ilike" | "overlaps" => LIKE,
+            "similar" if parser.word(ahead + 1) == "to" => LIKE,
             _ => 0,
         };
         Some(Ok(match parser.token(0) {
@@ -118,8 +119,8 @@ impl Dialect for Postgres {
                 "is" | "notnull" => IS,
                 "collate" => COLLATE,
                 "at" if parser.sees("at time zone") => AT_TIME_ZONE,
-                "not" => word_precedence(parser.word(1)),
-                word => word_precedence(word),
+                "not" => word_precedence(1),
+                _ => word_precedence(0),
             },
         }))
     }
@@ -430,6 +431,12 @@ fn position_arguments(parser: &mut Parser) -> Parse<Vec<Expr>> {
 fn substring_arguments(parser: &mut Parser) -> Parse<Vec<Expr>> {
     let mut arguments = parser.parse_comma_separated(Parser::parse_expr)?;
     if arguments.len() > 1 {
+        return Ok(arguments);
+    }
+    if parser.eat("similar") {
+        arguments.push(parser.parse_expr()?);
+        parser.require("escape")?;
+        arguments.push(parser.parse_expr()?);
         return Ok(arguments);
     }
     let span = parser.peek_token_ref().span;

@@ -36,6 +36,8 @@ pub struct Fingerprint {
 enum Next {
     /// An operand starts here.
     Operand,
+    /// An item of a list starts here.
+    Item,
     /// A function's first argument. A string there is often a field or a relation, best known early.
     Argument,
     /// A parenthesis here opens a type's modifiers.
@@ -50,6 +52,8 @@ struct Scan {
     depth: u32,
     /// A bit for each level of parentheses at which literals stay.
     fixed: u64,
+    /// The level of the outermost `ORDER BY` that is open.
+    ordering: Option<u32>,
 }
 
 impl Fingerprint {
@@ -85,6 +89,7 @@ impl Fingerprint {
             next: Next::Operand,
             depth: 0,
             fixed: 0,
+            ordering: None,
         };
         let (mut copied, mut end) = (first.start, first.end());
         while let Some(lexeme) = lexer.read().ok()? {
@@ -123,7 +128,10 @@ impl Scan {
     fn literal(&self, lexeme: Lexeme, lexer: &mut Lexer) -> Option<(Literal, Option<Type>)> {
         let negative = lexeme.text == "-";
         let is_literal = negative || matches!(lexeme.kind, LexemeKind::Number | LexemeKind::String);
-        if !is_literal || self.fixed != 0 || !matches!(self.next, Next::Operand | Next::Argument) {
+        if !is_literal
+            || self.fixed != 0
+            || !matches!(self.next, Next::Operand | Next::Item | Next::Argument)
+        {
             return None;
         }
         let mut ahead = lexer.clone();
@@ -138,7 +146,7 @@ impl Scan {
             return None;
         }
         let found = match lexeme.kind {
-            LexemeKind::String if !negative && self.next == Next::Operand => (
+            LexemeKind::String if !negative && self.next != Next::Argument => (
                 Literal::Text(literal::quoted(lexeme).ok()?.as_ref().into()),
                 None,
             ),
@@ -163,7 +171,16 @@ impl Scan {
             (LexemeKind::Parameter, _) => return None,
             (LexemeKind::Word, word) => self.pass_word(word)?,
             (LexemeKind::QuotedName, _) => Next::Modifiers,
-            (LexemeKind::Operator, _) | (_, ",") => Next::Operand,
+            (LexemeKind::Operator, _) => Next::Operand,
+            (_, ",") => Next::Item,
+            // A sort key that repeats a result column is that column, which matters if it is volatile.
+            (LexemeKind::Number | LexemeKind::String, _)
+                if self
+                    .ordering
+                    .is_some_and(|level| level != self.depth || self.next != Next::Item) =>
+            {
+                return None;
+            }
             (_, "(" | "[") => {
                 self.depth += 1;
                 (self.depth <= MAX_NESTING).then_some(())?;
@@ -175,13 +192,18 @@ impl Scan {
                 }
             }
             (_, ")" | "]") => {
-                self.fixed &= !(1 << self.depth);
+                self.end_clause();
                 self.depth = self.depth.checked_sub(1)?;
                 Next::Other
             }
             _ => Next::Other,
         };
         Some(())
+    }
+
+    fn end_clause(&mut self) {
+        self.fixed &= !(1 << self.depth);
+        self.ordering.take_if(|level| *level == self.depth);
     }
 
     fn pass_word(&mut self, word: &str) -> Option<Next> {
@@ -193,12 +215,14 @@ impl Scan {
         lower.make_ascii_lowercase();
         Some(match &*lower {
             b"group" | b"over" | b"window" | b"distinct" => return None,
-            b"order" | b"fetch" => {
+            b"order" => {
                 self.fixed |= 1 << self.depth;
+                self.ordering.get_or_insert(self.depth);
                 Next::Other
             }
-            b"limit" | b"offset" => {
-                self.fixed &= !(1 << self.depth);
+            b"by" => Next::Item,
+            b"limit" | b"offset" | b"fetch" => {
+                self.end_clause();
                 Next::Operand
             }
             b"select" | b"where" | b"and" | b"or" | b"not" | b"in" | b"between" | b"like"

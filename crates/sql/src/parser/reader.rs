@@ -8,7 +8,7 @@ use sqlparser::tokenizer::{Token, TokenWithSpan};
 use super::convert::Converter;
 use super::dialect::Postgres;
 use super::keywords;
-use super::lexer::Lexer;
+use super::lexer::{LexemeKind, Lexer};
 use super::syntax::{
     Expr, Name, QualifiedName, Query, Setting, SettingValue, SortItem, Stored, TypeName,
 };
@@ -135,6 +135,15 @@ impl<'a> Reader<'a> {
 
     fn error_at(&self, at: Position) -> Error {
         let lexer = Lexer::new(self.source, at.0);
+        // An expression takes a subscript after any name, so this name is the target of an assignment.
+        let before = Lexer::new(self.source, self.converter.token_near(at, -1).0).peek();
+        let after_name = before.is_some_and(|before| {
+            matches!(before.kind, LexemeKind::Word | LexemeKind::QuotedName)
+                && keywords::can_name_column(&before.text.to_ascii_lowercase())
+        });
+        if after_name && lexer.clone().eat(&["["]) {
+            return Error::unsupported("assigning to part of an array").at(at);
+        }
         match UNPARSED_FEATURES
             .iter()
             .find(|(words, _)| lexer.clone().eat(words))

@@ -47,6 +47,10 @@ struct Group {
     tallest: usize,
     set_operations: usize,
     joins: usize,
+    /// The index of a `FETCH` whose clause has not ended.
+    fetch: Option<usize>,
+    /// Between `INSERT` and its source, where sqlparser takes some queries for an alias or a column list.
+    awaits_source: bool,
 }
 
 struct Tokenizer<'a, 'l> {
@@ -176,6 +180,14 @@ impl<'a> Tokenizer<'a, '_> {
                 if self.enclosing.len() >= MAX_PARENTHESES {
                     return Err(too_deep());
                 }
+                if self.follows(
+                    [Keyword::ON, Keyword::CONFLICT],
+                    self.group.first.saturating_sub(1),
+                ) {
+                    return Err(
+                        Error::unsupported("ON CONFLICT on an expression").at(lexeme.position())
+                    );
+                }
                 self.enclosing.push(std::mem::take(&mut self.group));
                 self.group.first = self.tokens.len() + 1;
             }
@@ -185,6 +197,14 @@ impl<'a> Tokenizer<'a, '_> {
                 {
                     let open = position(self.tokens[first - 1].span);
                     self.outline.queries.insert(open.0);
+                    let whole = self
+                        .lexer
+                        .peek()
+                        .is_none_or(|next| next.is_any(&["on", "returning", ";", ")"]));
+                    if std::mem::take(&mut self.group.awaits_source) && whole {
+                        self.tokens.remove(first - 1);
+                        return Ok(());
+                    }
                 }
             }
             Token::Comma => self.end_item(),
@@ -230,6 +250,19 @@ impl<'a> Tokenizer<'a, '_> {
             "filter" if !self.lexer.clone().eat(&["(", "where"]) => meaning = Keyword::NoKeyword,
             "union" | "intersect" | "except" => self.group.set_operations += 1,
             "join" => self.group.joins += 1,
+            "all" if self.follows([Keyword::GROUP, Keyword::BY], self.tokens.len()) => {
+                return Ok(());
+            }
+            "into" => self.group.awaits_source = self.follows([Keyword::INSERT], self.tokens.len()),
+            "select" | "values" | "with" => self.group.awaits_source = false,
+            "table" if std::mem::take(&mut self.group.awaits_source) => {
+                for token in [keyword("select"), Token::Mul, keyword("from")] {
+                    self.emit(token, lexeme);
+                }
+                return Ok(());
+            }
+            "fetch" => self.group.fetch = Some(self.tokens.len()),
+            "row" | "rows" if self.end_fetch(lexeme)? => return Ok(()),
             _ => {}
         }
         if meaning != Keyword::NoKeyword {
@@ -242,6 +275,12 @@ impl<'a> Tokenizer<'a, '_> {
         };
         self.emit(Token::Word(word), lexeme);
         Ok(())
+    }
+
+    /// Whether these keywords come just before the token at `index`.
+    fn follows<const N: usize>(&self, keywords: [Keyword; N], index: usize) -> bool {
+        let before = self.tokens[..index].last_chunk::<N>();
+        before.is_some_and(|tokens| tokens.each_ref().map(keyword_of) == keywords)
     }
 
     fn lengthen_chain(&mut self) -> Result<()> {
@@ -352,6 +391,35 @@ impl<'a> Tokenizer<'a, '_> {
             placeholder_name(),
         ] {
             self.emit(token, lexeme);
+        }
+        Ok(true)
+    }
+
+    /// Makes `LIMIT count` of `FETCH FIRST count ROWS ONLY`, where sqlparser takes only a literal.
+    fn end_fetch(&mut self, lexeme: Lexeme) -> Result<bool> {
+        let Some(fetch) = self.group.fetch.take() else {
+            return Ok(false);
+        };
+        let clause = &self.tokens[fetch + 1..];
+        if !matches!(
+            clause.first().map(keyword_of),
+            Some(Keyword::FIRST | Keyword::NEXT)
+        ) {
+            return Ok(false);
+        }
+        let count_tokens = clause.len() - 1;
+        if !self.lexer.eat(&["only"]) {
+            if count_tokens > 1 && self.lexer.clone().eat(&["with", "ties"]) {
+                return Err(
+                    Error::unsupported("WITH TIES after an expression").at(lexeme.position())
+                );
+            }
+            return Ok(false);
+        }
+        self.tokens.remove(fetch + 1);
+        self.tokens[fetch].token = keyword("limit");
+        if count_tokens == 0 {
+            self.emit(Token::Number("1".to_owned(), false), lexeme);
         }
         Ok(true)
     }

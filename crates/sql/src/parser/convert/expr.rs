@@ -7,7 +7,7 @@ use super::Converter;
 use crate::parser::dialect::is_comparison;
 use crate::parser::syntax::{Case, Expr, ExprKind, Quantified, Subscript, Test};
 use crate::parser::tokens::QUALIFIED_OPERATOR;
-use crate::position::{Locate, bail};
+use crate::position::{Locate, Position, bail};
 
 /// The operands of `LIKE`, `ILIKE` or `SIMILAR TO`.
 struct PatternMatch {
@@ -285,7 +285,10 @@ impl Converter<'_> {
             _ => false,
         };
         let array = self.expr(root)?;
-        self.refuse_if(!allowed)?;
+        if !allowed {
+            let rest = self.source[self.latest.0..].find('[').unwrap_or(0);
+            return Err(self.syntax_error(Position(self.latest.0 + rest)));
+        }
         let at = array.start();
         let subscripts = self.each(chain, |this, access| match access {
             ast::AccessExpr::Subscript(ast::Subscript::Index { index }) => {

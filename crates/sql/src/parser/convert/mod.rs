@@ -80,7 +80,7 @@ impl<'a> Converter<'a> {
     }
 
     /// The token that is `steps` after the one at `at`, not counting opening parentheses.
-    fn token_near(&self, at: Position, steps: isize) -> Position {
+    pub fn token_near(&self, at: Position, steps: isize) -> Position {
         let starts = &self.outline.starts;
         let index = starts.partition_point(|&start| start < at.0);
         let near = starts.get(index.saturating_add_signed(steps));

@@ -128,8 +128,9 @@ impl Converter<'_> {
             },
             at: self.latest,
         });
-        self.refuse_if(percent)?;
-        if with_ties && query.order_by.is_empty() {
+        // `ROWS ONLY` has become a `LIMIT` by now.
+        self.refuse_if(percent || !with_ties)?;
+        if query.order_by.is_empty() {
             bail!(
                 SYNTAX_ERROR,
                 "WITH TIES cannot be specified without ORDER BY clause"
