@@ -8,7 +8,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 /// How many rows of each side a report shows.
 const SHOWN_ROWS: usize = 4;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Statement {
     pub sql: String,
     /// Whether it fixes the order of its rows.
@@ -97,6 +97,12 @@ impl Answer {
         matches!(self, Self::Error { .. })
     }
 
+    fn blames_a_row(&self) -> bool {
+        // Casting NaN or infinity from `numeric` to an integer is 0A000.
+        matches!(self, Self::Error { state, message }
+            if state.starts_with("22") || state.starts_with("23") || message.starts_with("cannot convert"))
+    }
+
     pub fn has_rows(&self) -> bool {
         matches!(self, Self::Rows { count: 1.., .. })
     }
@@ -104,15 +110,9 @@ impl Answer {
     /// How this differs from the right answer, if it does.
     pub fn difference(&self, expected: &Self) -> Option<String> {
         match (self, expected) {
-            (
-                Self::Error { state, .. },
-                Self::Error {
-                    state: expected, ..
-                },
-            ) => {
+            (Self::Error { state, .. }, Self::Error { state: wanted, .. }) => {
                 // Which bad value or broken constraint is met first depends on the order of the rows.
-                let by_row = |state: &str| state.starts_with("22") || state.starts_with("23");
-                if state == expected || by_row(state) && by_row(expected) {
+                if state == wanted || self.blames_a_row() && expected.blames_a_row() {
                     return None;
                 }
             }

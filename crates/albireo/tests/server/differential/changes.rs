@@ -160,6 +160,25 @@ impl Generator {
                 let delete = self.uses("DELETE");
                 format!("{delete} FROM {name} t WHERE t.id % 6 = {share} AND {condition}")
             }
+            11 if self.chance(50) => {
+                let (id, other) = (self.some_id(), self.pick(&self.schema.tables.clone()).name);
+                let moved = format!(
+                    "UPDATE {name} t SET id = {} WHERE t.id = {id}",
+                    self.last_id + 1
+                );
+                self.last_id += 1;
+                let join = format!("o.k = t.k AND t.id BETWEEN {id} AND {id} + 3");
+                self.pick(&[
+                    moved,
+                    format!("DELETE FROM {name} t USING {other} o WHERE {join}"),
+                ])
+            }
+            12 if self.chance(30) => {
+                let (assignments, id) = (self.assignments(table, &scope), self.some_id());
+                let update = format!("UPDATE {name} t SET {assignments} WHERE t.id % 9 = {id} % 9");
+                let read = format!("SELECT * FROM changed JOIN {name} USING (id)");
+                return format!("WITH changed AS ({update} RETURNING t.id, t.k) {read}");
+            }
             10 => {
                 self.uses("UPDATE FROM");
                 let other = self.pick(&self.schema.tables.clone());

@@ -1,7 +1,7 @@
 //! Random expressions of a given domain over the columns in scope, subqueries included.
 
 use super::domains::{Domain, GENERIC, domain};
-use super::generator::{Column, Generator};
+use super::generator::{Column, Generator, list};
 
 const COMPARISONS: &str = "=; =; <>; <; <=; >; >=";
 
@@ -98,7 +98,11 @@ impl Generator {
     pub fn condition(&mut self, scope: &[Column], depth: usize) -> String {
         let column = self.any_expression(scope, 0);
         let (sql, comparison) = (&column.sql, self.one_of(COMPARISONS));
-        let [first, second] = [(); 2].map(|()| self.literal(column.domain));
+        // Without a type, a constant takes the column's and becomes a parameter of a cached plan.
+        let [first, second] = [(); 2].map(|()| match self.chance(50) {
+            true => self.literal(column.domain),
+            false => self.value(column.domain, 2),
+        });
         match self.below(14) {
             0..3 => format!("{sql} {comparison} {first}"),
             3 => format!("{sql} BETWEEN SYMMETRIC {first} AND {second}"),
@@ -106,6 +110,11 @@ impl Generator {
             5 | 6 if depth > 0 => {
                 let [left, right] = [(); 2].map(|()| self.condition(scope, depth - 1));
                 format!("({left} {} {right})", self.one_of("AND; OR; OR"))
+            }
+            10 if depth > 0 => {
+                // The optimizer factors out what the arms share.
+                let [shared, left, right] = [(); 3].map(|()| self.condition(scope, 0));
+                format!("({shared} AND {left} OR {right} AND {shared})")
             }
             7..10 if depth >= SUBQUERY_DEPTH => self.subquery_test(scope, depth),
             _ => self.expression(domain("bool"), scope, depth.max(1)),
@@ -129,10 +138,14 @@ impl Generator {
         panic!("a relation has no small column");
     }
 
-    /// A subquery's clauses from FROM on, and the columns and the alias of its table.
+    /// A subquery's clauses from FROM on, its columns, and a sort key that tells its rows apart.
     pub fn inner_query(&mut self, outer: &[Column], depth: usize) -> (String, Vec<Column>, String) {
-        let (table, alias) = (self.pick(&self.schema.tables.clone()), self.fresh_name("s"));
-        let inner = table.columns_as(&alias);
+        let source = if self.chance(20) {
+            self.source_within(0)
+        } else {
+            self.simple_source(0)
+        };
+        let inner = source.columns;
         let both = [outer, &inner].concat();
         let correlates = outer.iter().any(|column| column.domain.name == "small");
         let condition = match self.below(if correlates { 5 } else { 1 }) {
@@ -151,9 +164,9 @@ impl Generator {
             }
         };
         (
-            format!("FROM {} {alias} WHERE {condition}", table.name),
+            format!("FROM {} WHERE {condition}", source.sql),
             inner,
-            alias,
+            list(source.ids),
         )
     }
 
@@ -161,7 +174,27 @@ impl Generator {
         let (clauses, inner, _) = self.inner_query(scope, depth);
         let item = self.any_expression(&inner, 0);
         let operand = self.leaf(item.domain, scope);
-        let subquery = format!("(SELECT {} {clauses})", item.sql);
+        let small = self.column_of(domain("small"), &inner).unwrap();
+        let outer = self.leaf(domain("small"), scope);
+        let tail = match self.below(10) {
+            0 => {
+                let call = self
+                    .one_of("count(*); avg(@); coalesce(min(@), 0)")
+                    .replace('@', &small);
+                return format!(
+                    "{outer} {} (SELECT {call} {clauses})",
+                    self.one_of(COMPARISONS)
+                );
+            }
+            1 => {
+                let (test, items) = (self.one_of("IN; NOT IN"), format!("{}, {small}", item.sql));
+                return format!("({operand}, {outer}) {test} (SELECT {items} {clauses})");
+            }
+            2 => " GROUP BY 1 HAVING count(*) > 1",
+            3 => " ORDER BY 1 LIMIT 3",
+            _ => "",
+        };
+        let subquery = format!("(SELECT {} {clauses}{tail})", item.sql);
         match self.uses_one_of("EXISTS; NOT EXISTS; IN; NOT IN; ANY; ALL") {
             test @ ("EXISTS" | "NOT EXISTS") => format!("{test} {subquery}"),
             test @ ("IN" | "NOT IN") => format!("{operand} {test} {subquery}"),
@@ -179,7 +212,7 @@ impl Generator {
         depth: usize,
     ) -> String {
         self.uses("scalar subquery");
-        let (clauses, inner, alias) = self.inner_query(scope, depth);
+        let (clauses, inner, ids) = self.inner_query(scope, depth);
         // An aggregate over no column of its own query would belong to the outer one.
         let small = self.column_of(domain("small"), &inner).unwrap();
         match wanted.name {
@@ -191,7 +224,7 @@ impl Generator {
             "ints" => format!("ARRAY(SELECT {small} {clauses} ORDER BY 1 LIMIT 4)"),
             _ => {
                 let item = self.leaf(wanted, &inner);
-                format!("(SELECT {item} {clauses} ORDER BY {alias}.id LIMIT 1)")
+                format!("(SELECT {item} {clauses} ORDER BY {ids} LIMIT 1)")
             }
         }
     }

@@ -8,6 +8,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::domains::{DOMAINS, Domain};
 
+pub const DIRECTIONS: &str = "; ; DESC; NULLS FIRST; DESC NULLS LAST";
+
 #[derive(Clone)]
 pub struct Column {
     /// A name, or in a query any expression.

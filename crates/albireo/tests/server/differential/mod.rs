@@ -1,8 +1,9 @@
 //! Holds the row engine, the column engine and PostgreSQL to the same answers.
 //!
 //! From a seed it makes tables, then interleaves changes with queries. Both servers get every
-//! statement, and Albireo runs each query on both engines. Rows, column names, types and errors must
-//! agree. Queries are built so that SQL leaves only one right answer: see [`domains`] and [`queries`].
+//! statement, and Albireo runs each query on both engines: inside and outside the writing transactions,
+//! and from an old snapshot. Rows, column names, types and errors must agree. Queries are built so that
+//! SQL leaves only one right answer: see [`domains`] and [`queries`].
 //!
 //! `DIFFERENTIAL_SEED` and `DIFFERENTIAL_QUERIES` choose another run, and `PG_BIN` another PostgreSQL.
 
@@ -14,6 +15,8 @@ mod generator;
 mod postgres;
 mod queries;
 mod run;
+mod sources;
+mod windows;
 
 use std::str::FromStr;
 

@@ -1,12 +1,13 @@
 //! Random queries that have one right answer.
 //!
-//! A query that sorts does so by all its columns, and a window whose result depends on the order of
-//! peers sorts by the rows' ids too. Where a server may keep any of several equal values, as under
-//! GROUP BY, the column is marked loose and no further expression reads it.
+//! A query that sorts does so by all its columns, or by its rows' ids. Where a server may keep any of
+//! several equal values, as under GROUP BY, the column is marked loose and no further expression reads
+//! it.
 
 use super::answer::Statement;
 use super::domains::{AGGREGATES, CHOOSING_AGGREGATES, Domain, RISKY, SORTING_AGGREGATES, domain};
-use super::generator::{Column, Generator, list};
+use super::generator::{Column, DIRECTIONS, Generator, list};
+use super::sources::Source;
 
 /// Each must occur in a query that gives rows.
 pub const CONSTRUCTS: &str = "\
@@ -14,17 +15,7 @@ pub const CONSTRUCTS: &str = "\
     WITH RECURSIVE; EXISTS; NOT EXISTS; IN; NOT IN; ANY; ALL; scalar subquery; correlated subquery; \
     UNION; UNION ALL; INTERSECT; INTERSECT ALL; EXCEPT; EXCEPT ALL; DISTINCT; DISTINCT ON; GROUP BY; \
     HAVING; FILTER; ROLLUP; CUBE; GROUPING SETS; ranking; ROWS; RANGE; GROUPS; EXCLUDE; ORDER BY; \
-    LIMIT; generate_series; unnest; risky";
-
-const DIRECTIONS: &str = "; ; DESC; NULLS FIRST; DESC NULLS LAST";
-
-/// A FROM clause.
-struct Source {
-    sql: String,
-    columns: Vec<Column>,
-    /// Together they tell its rows apart.
-    ids: Vec<String>,
-}
+    LIMIT; WITH TIES; VALUES; comma join; nested join; generate_series; unnest; risky";
 
 /// A query without ORDER BY and LIMIT.
 struct Select {
@@ -58,7 +49,7 @@ fn outputs(columns: &[Column], chosen: bool) -> Vec<Output> {
 
 impl Generator {
     pub fn query(&mut self) -> Statement {
-        let Select { mut sql, columns } = match self.below(20) {
+        let Select { mut sql, columns } = match self.below(23) {
             0..5 => self.projection(),
             5..10 => self.aggregation(),
             10 | 11 => self.grouping_sets(),
@@ -66,9 +57,13 @@ impl Generator {
             15 => self.set_operation(),
             16 => self.distinct_on(),
             17 => self.common_table(),
+            18 | 19 => return self.top_rows(),
+            20 => self.windows_over_groups(),
             _ => return self.risky(),
         };
-        let ordered = self.chance(35);
+        // Before release 18, PostgreSQL may skip sorting by a column that WHERE fixes, even though
+        // grouping sets make it null in some rows.
+        let ordered = self.chance(35) && !sql.contains("grouping(");
         if ordered {
             let keys = (1..=columns.len()).map(|key| format!("{key} {}", self.one_of(DIRECTIONS)));
             sql += &format!(" ORDER BY {}", list(keys));
@@ -90,209 +85,6 @@ impl Generator {
         }
     }
 
-    fn table_source(&mut self) -> Source {
-        let table = if self.chance(10) {
-            self.uses("view");
-            self.pick(&self.schema.views.clone())
-        } else {
-            self.pick(&self.schema.tables.clone())
-        };
-        let alias = self.fresh_name("r");
-        Source {
-            sql: format!("{} {alias}", table.name),
-            columns: table.columns_as(&alias),
-            ids: vec![format!("{alias}.id")],
-        }
-    }
-
-    /// A query that can stand for a table, and the names of its columns after `id`.
-    fn table_query(&mut self) -> (String, Vec<Column>) {
-        let source = self.table_source();
-        let filter = self.filter(&source, 1);
-        let small = self.column_of(domain("small"), &source.columns).unwrap();
-        let (id, mut items, tail) = if self.chance(40) {
-            let item = |generator: &mut Self| generator.aggregate(&source.columns, 0);
-            (
-                small.clone(),
-                self.several(3, item),
-                format!(" GROUP BY {small}"),
-            )
-        } else {
-            let items = self.several(4, |generator| generator.any_expression(&source.columns, 1));
-            let tail = if self.chance(30) {
-                " ORDER BY 1 LIMIT 15"
-            } else {
-                ""
-            };
-            (source.ids[0].clone(), items, tail.to_owned())
-        };
-        items.push(Column {
-            sql: small,
-            domain: domain("small"),
-        });
-        let names = (0..items.len()).map(|position| Column {
-            sql: format!("c{position}"),
-            ..items[position]
-        });
-        let names: Vec<Column> = names.collect();
-        let named = std::iter::zip(&items, &names)
-            .map(|(item, name)| format!("{} AS {}", item.sql, name.sql));
-        (
-            format!(
-                "SELECT {id} AS id, {} FROM {}{filter}{tail}",
-                list(named),
-                source.sql
-            ),
-            names,
-        )
-    }
-
-    fn aliased(&mut self, relation: &str, columns: &[Column]) -> Source {
-        let alias = self.fresh_name("d");
-        let qualify = |column: &Column| Column {
-            sql: format!("{alias}.{}", column.sql),
-            ..*column
-        };
-        Source {
-            sql: format!("{relation} {alias}"),
-            columns: columns.iter().map(qualify).collect(),
-            ids: vec![format!("{alias}.id")],
-        }
-    }
-
-    fn simple_source(&mut self) -> Source {
-        if !self.chance(15) {
-            return self.table_source();
-        }
-        self.uses("derived table");
-        let (query, columns) = self.table_query();
-        self.aliased(&format!("({query})"), &columns)
-    }
-
-    fn source(&mut self) -> Source {
-        let mut source = self.simple_source();
-        for joined in 0..self.pick(&[0, 0, 0, 0, 1, 1, 1, 2]) {
-            source = match self.below(10) {
-                0 => self.lateral(source),
-                1 => self.set_returning(source),
-                _ => {
-                    let right = self.simple_source();
-                    self.join(source, right, joined == 0)
-                }
-            };
-        }
-        source
-    }
-
-    /// Only the first join of a query may multiply the rows by much.
-    fn join(&mut self, left: Source, right: Source, first: bool) -> Source {
-        let both = [&left.columns[..], &right.columns].concat();
-        let (left_id, right_id) = (self.pick(&left.ids), &right.ids[0]);
-        if first && self.chance(6) {
-            let sample = format!("(SELECT * FROM {} ORDER BY id LIMIT 3)", right.sql);
-            let alias = right_id.trim_end_matches(".id");
-            let sql = format!("{} {sample} {alias}", self.uses("CROSS JOIN"));
-            return left.extended(&sql, right);
-        }
-        let kind = self.uses_one_of("JOIN; JOIN; LEFT JOIN; LEFT JOIN; RIGHT JOIN; FULL JOIN");
-        let mut condition = match self.below(10) {
-            0 if first => {
-                return left.extended(
-                    &format!("{kind} {} {} (id)", right.sql, self.uses("USING")),
-                    right,
-                );
-            }
-            1..6 if first => self.equality(&left.columns, &right.columns),
-            // PostgreSQL has no FULL JOIN without an equality.
-            6 if kind != "FULL JOIN" => {
-                format!("{left_id} BETWEEN {right_id} - 1 AND {right_id} + 1")
-            }
-            _ => format!("{left_id} % 97 = {right_id} % 97"),
-        };
-        if self.chance(50) {
-            condition += &format!(" AND {}", self.condition(&both, 1));
-        }
-        left.extended(&format!("{kind} {} ON {condition}", right.sql), right)
-    }
-
-    fn lateral(&mut self, left: Source) -> Source {
-        let (clauses, inner, alias) = self.inner_query(&left.columns, 2);
-        let item = self.any_expression(&inner, 1);
-        let query = format!(
-            "SELECT {alias}.id, {} AS c {clauses} ORDER BY 1 LIMIT 2",
-            item.sql
-        );
-        let relation = format!("{} ({query})", self.uses("LATERAL"));
-        let right = self.aliased(
-            &relation,
-            &[Column {
-                sql: "c".to_owned(),
-                ..item
-            }],
-        );
-        left.extended(
-            &format!("{} {} ON true", self.one_of("JOIN; LEFT JOIN"), right.sql),
-            right,
-        )
-    }
-
-    fn set_returning(&mut self, left: Source) -> Source {
-        let (construct, name, template) = self.pick(&[
-            (
-                "generate_series",
-                "small",
-                "generate_series(1, {small} % 4)",
-            ),
-            (
-                "generate_series",
-                "moment",
-                "generate_series({moment}, {1} + interval '2 days', '1 day')",
-            ),
-            ("unnest", "small", "unnest({ints})"),
-            ("unnest", "text", "unnest({texts})"),
-        ]);
-        self.uses(construct);
-        let call = self.fill(template, domain(name), &left.columns, 0) + " WITH ORDINALITY";
-        let right = self.aliased(
-            &call,
-            &[Column {
-                sql: "c".to_owned(),
-                domain: domain(name),
-            }],
-        );
-        left.extended(
-            &format!(
-                "{} {} (c, id) ON true",
-                self.one_of("JOIN; LEFT JOIN"),
-                right.sql
-            ),
-            right,
-        )
-    }
-
-    fn filter(&mut self, source: &Source, depth: usize) -> String {
-        let id = self.pick(&source.ids);
-        match self.below(10) {
-            0..3 => String::new(),
-            3 => format!(
-                " WHERE {id} {} {}",
-                self.one_of("=; <; <=; >; >="),
-                self.some_id()
-            ),
-            _ => format!(" WHERE {}", self.condition(&source.columns, depth)),
-        }
-    }
-
-    /// The FROM and WHERE clauses. Subqueries nest deeper where there are few rows.
-    fn clauses(&mut self, source: &Source) -> String {
-        let depth = if source.ids.len() == 1 && self.chance(20) {
-            3
-        } else {
-            2
-        };
-        format!("FROM {}{}", source.sql, self.filter(source, depth))
-    }
-
     fn projection(&mut self) -> Select {
         let source = self.source();
         self.projection_of(&source)
@@ -300,9 +92,24 @@ impl Generator {
 
     fn projection_of(&mut self, source: &Source) -> Select {
         let depth = if source.ids.len() == 1 { 3 } else { 2 };
-        let items = self.several(4, |generator| {
+        let mut items = self.several(4, |generator| {
             generator.any_expression(&source.columns, depth)
         });
+        if self.chance(15) {
+            let sql = format!("({})", self.condition(&source.columns, 2));
+            items.push(Column {
+                sql,
+                domain: domain("bool"),
+            });
+        }
+        if self.chance(5) {
+            let template = self.one_of("unnest({ints}); generate_series({small} % 3, 2)");
+            let domain = domain("small");
+            items.push(Column {
+                sql: self.fill(template, domain, &source.columns, 0),
+                domain,
+            });
+        }
         let distinct = self.chance(15);
         let keyword = if distinct {
             self.uses("DISTINCT")
@@ -312,6 +119,48 @@ impl Generator {
         Select {
             sql: format!("SELECT {keyword} {} {}", list(&items), self.clauses(source)),
             columns: outputs(&items, distinct),
+        }
+    }
+
+    /// Sorts by what an index may give, and by columns that it does not return.
+    fn top_rows(&mut self) -> Statement {
+        let source = self.source();
+        let items = list(self.some_of(&source.columns, 3));
+        let select = format!("SELECT {items} {}", self.clauses(&source));
+        let direction = self.one_of(DIRECTIONS);
+        let key = format!("{} {direction}", self.pick(&source.columns).sql);
+        let count = self.below(12);
+        if self.chance(20) {
+            let limit = format!("FETCH FIRST {count} ROWS {}", self.uses("WITH TIES"));
+            return Statement::new(format!(
+                "{select} ORDER BY {key}, {} % 3 {limit}",
+                source.ids[0]
+            ));
+        }
+        let ids = source.ids.iter().map(|id| format!("{id} {direction}"));
+        let keys = list(self.chance(70).then_some(key).into_iter().chain(ids));
+        Statement {
+            ordered: true,
+            ..Statement::new(format!("{select} ORDER BY {keys} LIMIT {count}"))
+        }
+    }
+
+    fn windows_over_groups(&mut self) -> Select {
+        let source = self.source();
+        let key = self.column_of(domain("small"), &source.columns).unwrap();
+        let groups = Source {
+            sql: String::new(),
+            columns: self.several(3, |generator| generator.aggregate(&source.columns, 0)),
+            ids: vec![key.clone()],
+        };
+        let items = [self.window_call(&groups), groups.columns[0].clone()];
+        Select {
+            sql: format!(
+                "SELECT {} {} GROUP BY {key}",
+                list(&items),
+                self.clauses(&source)
+            ),
+            columns: outputs(&items, false),
         }
     }
 
@@ -330,7 +179,7 @@ impl Generator {
         }
     }
 
-    fn aggregate(&mut self, scope: &[Column], depth: usize) -> Column {
+    pub fn aggregate(&mut self, scope: &[Column], depth: usize) -> Column {
         let (name, templates) = self.pick(AGGREGATES);
         let template = self.one_of(templates);
         let mut sql = self.fill(template, domain(name), scope, depth);
@@ -415,7 +264,7 @@ impl Generator {
 
     fn windows(&mut self) -> Select {
         let source = if self.chance(75) {
-            self.simple_source()
+            self.simple_source(2)
         } else {
             self.source()
         };
@@ -430,104 +279,10 @@ impl Generator {
         }
     }
 
-    fn window_call(&mut self, source: &Source) -> Column {
-        let scope = &source.columns;
-        let partition = match self.chance(60) {
-            true => format!("PARTITION BY {} ", self.pick(scope).sql),
-            false => String::new(),
-        };
-        let key = self.pick(scope);
-        let by_key = format!("ORDER BY {} {}", key.sql, self.one_of(DIRECTIONS));
-        let by_row = format!("{by_key}, {}", list(&source.ids));
-        let filled = |generator: &mut Self, templates, domain| {
-            let template = generator.one_of(templates);
-            Column {
-                sql: generator.fill(template, domain, scope, 1),
-                domain,
-            }
-        };
-        let (call, window) = match self.below(10) {
-            0 => {
-                self.uses("ranking");
-                (
-                    filled(
-                        self,
-                        "rank(); dense_rank(); percent_rank(); cume_dist()",
-                        domain("int8"),
-                    ),
-                    by_key,
-                )
-            }
-            1 => (
-                filled(self, "row_number(); ntile(3)", domain("int8")),
-                by_row,
-            ),
-            2 => (
-                filled(self, "lag({T}); lead({T}, 2); lag({T}, 1, {T})", key.domain),
-                by_row,
-            ),
-            3 => {
-                let call = filled(
-                    self,
-                    "first_value({T}); last_value({T}); nth_value({T}, 2)",
-                    key.domain,
-                );
-                (call, format!("{by_row} {}", self.frame("ROWS", "1; 2")))
-            }
-            4 => (
-                self.aggregate(scope, 1),
-                self.pick(&[String::new(), by_key]),
-            ),
-            5 | 6 => (
-                self.aggregate(scope, 1),
-                format!("{by_row} {}", self.frame("ROWS", "0; 1; 3")),
-            ),
-            _ => {
-                let frame = match key.domain.name {
-                    "small" | "int8" | "float" | "money" | "numeric" => {
-                        self.frame("RANGE", "0; 1; 5")
-                    }
-                    "day" | "moment" | "timestamptz" | "interval" => {
-                        self.frame("RANGE", "interval '1 day'; interval '2 months'")
-                    }
-                    _ => self.frame("GROUPS", "0; 1; 2"),
-                };
-                (self.aggregate(scope, 1), format!("{by_key} {frame}"))
-            }
-        };
-        Column {
-            sql: format!("{} OVER ({partition}{window})", call.sql),
-            ..call
-        }
-    }
-
-    fn frame(&mut self, units: &'static str, offsets: &'static str) -> String {
-        const BOUNDS: [&str; 5] = [
-            "UNBOUNDED PRECEDING",
-            "@ PRECEDING",
-            "CURRENT ROW",
-            "@ FOLLOWING",
-            "UNBOUNDED FOLLOWING",
-        ];
-        let first = self.below(4);
-        let last = first.max(1 + self.below(4));
-        let [start, end] =
-            [first, last].map(|bound| BOUNDS[bound].replace('@', self.one_of(offsets)));
-        let mut frame = format!("{} BETWEEN {start} AND {end}", self.uses(units));
-        if self.chance(15) {
-            frame += &format!(
-                " {} {}",
-                self.uses("EXCLUDE"),
-                self.one_of("CURRENT ROW; GROUP; TIES")
-            );
-        }
-        frame
-    }
-
     fn set_operation(&mut self) -> Select {
         let domains = self.several(2, |generator| generator.any_domain());
         let side = |generator: &mut Self| {
-            let source = generator.simple_source();
+            let source = generator.simple_source(2);
             let items = domains
                 .iter()
                 .map(|domain| generator.expression(domain, &source.columns, 1));
@@ -575,7 +330,7 @@ impl Generator {
                 ),
             )
         } else {
-            let (query, columns) = self.table_query();
+            let (query, columns) = self.table_query(1);
             let hint = self.one_of("; ; MATERIALIZED; NOT MATERIALIZED");
             let mut source = self.aliased(&name, &columns);
             if self.chance(60) {
@@ -615,14 +370,5 @@ impl Generator {
             "SELECT r.id, {item} FROM {} r WHERE {filter}",
             table.name
         ))
-    }
-}
-
-impl Source {
-    fn extended(mut self, join: &str, right: Source) -> Self {
-        self.sql = format!("{} {join}", self.sql);
-        self.columns.extend(right.columns);
-        self.ids.extend(right.ids);
-        self
     }
 }

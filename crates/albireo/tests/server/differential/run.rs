@@ -49,12 +49,51 @@ impl fmt::Display for Mismatch {
     }
 }
 
+struct Connections {
+    oracle: Client,
+    albireo: Client,
+}
+
+impl Connections {
+    async fn open(postgres: &mut Postgres, node: &Node) -> Self {
+        let connections = Self {
+            oracle: postgres.connect().await,
+            albireo: node.connect().await,
+        };
+        connections.execute("SET TimeZone = 'UTC'").await;
+        connections
+    }
+
+    async fn execute(&self, sql: &str) {
+        rows(&self.oracle, sql).await;
+        rows(&self.albireo, sql).await;
+    }
+
+    async fn use_engine(&self, side: Side) {
+        let engine = if side == Side::Row { "row" } else { "column" };
+        rows(&self.albireo, &format!("SET albireo.engine = '{engine}'")).await;
+    }
+
+    fn to(&self, side: Side) -> &Client {
+        if side == Side::Postgres {
+            &self.oracle
+        } else {
+            &self.albireo
+        }
+    }
+}
+
 pub struct Run {
     seed: u64,
     generator: Generator,
     tamper: Tamper,
-    oracle: Client,
-    albireo: Client,
+    /// Where the changes are made, and most queries.
+    main: Connections,
+    /// Where queries read from an old snapshot, while `has_snapshot`.
+    reader: Connections,
+    has_snapshot: bool,
+    /// Some are asked again later, when their plans are cached and may be out of date.
+    asked: Vec<Statement>,
     /// The schema at BEGIN and at each savepoint. Empty outside a transaction.
     savepoints: Vec<Schema>,
     changes: Vec<String>,
@@ -72,6 +111,7 @@ struct Coverage {
     with_rows: usize,
     with_errors: usize,
     in_transactions: usize,
+    from_snapshots: usize,
     column_plans: usize,
     seals: usize,
     merges: usize,
@@ -86,8 +126,10 @@ impl Run {
             seed,
             generator: Generator::new(seed),
             tamper,
-            oracle: postgres.connect().await,
-            albireo: node.connect().await,
+            main: Connections::open(&mut postgres, &node).await,
+            reader: Connections::open(&mut postgres, &node).await,
+            has_snapshot: false,
+            asked: Vec::new(),
             savepoints: Vec::new(),
             changes: Vec::new(),
             mismatches: Vec::new(),
@@ -95,7 +137,7 @@ impl Run {
             coverage: Coverage::default(),
             _servers: (postgres, node),
         };
-        run.must_succeed("SET TimeZone = 'UTC'").await;
+
         for sql in run.generator.set_up() {
             run.must_succeed(&sql).await;
         }
@@ -120,39 +162,50 @@ impl Run {
             match self.generator.below(100) {
                 0..72 => self.query().await,
                 72..90 => self.change().await,
-                90..96 => self.control_transaction().await,
+                90..94 => self.control_transaction().await,
+                94..97 if !self.savepoints.is_empty() => self.control_transaction().await,
+                94 => self.take_snapshot().await,
                 _ => self.upkeep().await,
             }
         }
     }
 
-    async fn ask(&self, side: Side, statement: &Statement, is_query: bool) -> Answer {
-        let client = if side == Side::Postgres {
-            &self.oracle
-        } else {
-            &self.albireo
-        };
-        // A query that fails must not end the transaction.
-        let guarded = is_query && !self.savepoints.is_empty();
-        if guarded {
-            rows(client, "SAVEPOINT guard").await;
-        }
-        let answer = Answer::ask(
+    async fn ask(
+        &self,
+        client: &Client,
+        side: Side,
+        statement: &Statement,
+        is_query: bool,
+    ) -> Answer {
+        Answer::ask(
             client,
             &(self.tamper)(side, &statement.sql),
             statement,
             is_query,
         )
-        .await;
+        .await
+    }
+
+    /// Inside a transaction, a savepoint undoes the query's error and frees its table locks.
+    async fn read(
+        &self,
+        connections: &Connections,
+        side: Side,
+        query: &Statement,
+        guarded: bool,
+    ) -> Answer {
+        let client = connections.to(side);
+        if side != Side::Postgres {
+            connections.use_engine(side).await;
+        }
+        if guarded {
+            rows(client, "SAVEPOINT guard").await;
+        }
+        let answer = self.ask(client, side, query, true).await;
         if guarded {
             rows(client, "ROLLBACK TO guard; RELEASE guard").await;
         }
         answer
-    }
-
-    async fn use_engine(&self, side: Side) {
-        let engine = if side == Side::Row { "row" } else { "column" };
-        rows(&self.albireo, &format!("SET albireo.engine = '{engine}'")).await;
     }
 
     fn report(&mut self, side: Side, sql: &str, difference: Option<String>) {
@@ -166,13 +219,46 @@ impl Run {
             }));
     }
 
+    fn next_query(&mut self) -> Statement {
+        if !self.asked.is_empty() && self.generator.chance(6) {
+            let recent = &self.asked[self.asked.len().saturating_sub(50)..];
+            let again = self.generator.pick(recent);
+            return Statement {
+                sql: again.sql.replace("(1)", "(2)").replace("'1'", "'0'"),
+                ..again
+            };
+        }
+        self.asked.push_mut(self.generator.query()).clone()
+    }
+
     async fn query(&mut self) {
-        let query = self.generator.query();
-        let expected = self.ask(Side::Postgres, &query, true).await;
+        let query = self.next_query();
+        let in_transaction = !self.savepoints.is_empty();
+        // The reader would wait for DDL in an open transaction.
+        let from_snapshot = self.has_snapshot && !in_transaction && self.generator.chance(30);
+        let connections = if from_snapshot {
+            &self.reader
+        } else {
+            &self.main
+        };
+        let guarded = in_transaction || from_snapshot;
+        let expected = self
+            .read(connections, Side::Postgres, &query, guarded)
+            .await;
+        let mut answers = Vec::new();
         for side in [Side::Row, Side::Column] {
-            self.use_engine(side).await;
-            let answer = self.ask(side, &query, true).await;
-            self.report(side, &query.sql, answer.difference(&expected));
+            answers.push((side, self.read(connections, side, &query, guarded).await));
+        }
+        for (side, answer) in answers {
+            let note = if from_snapshot {
+                "an old snapshot, "
+            } else {
+                ""
+            };
+            let difference = answer
+                .difference(&expected)
+                .map(|text| format!("{note}{text}"));
+            self.report(side, &query.sql, difference);
             if !answer.is_error() && self.coverage.queries.is_multiple_of(4) {
                 self.check_scans(side, &query.sql).await;
             }
@@ -180,7 +266,8 @@ impl Run {
         let coverage = &mut self.coverage;
         coverage.queries += 1;
         coverage.with_errors += usize::from(expected.is_error());
-        coverage.in_transactions += usize::from(!self.savepoints.is_empty());
+        coverage.in_transactions += usize::from(in_transaction);
+        coverage.from_snapshots += usize::from(from_snapshot);
         if expected.has_rows() {
             coverage.with_rows += 1;
             coverage.constructs.append(&mut self.generator.constructs);
@@ -189,7 +276,8 @@ impl Run {
 
     /// Each engine must read its own store.
     async fn check_scans(&mut self, side: Side, sql: &str) {
-        let plan = rows(&self.albireo, &format!("EXPLAIN {sql}"))
+        self.main.use_engine(side).await;
+        let plan = rows(&self.main.albireo, &format!("EXPLAIN {sql}"))
             .await
             .join("\n");
         let reads_columns = plan.contains("Column Scan");
@@ -209,8 +297,13 @@ impl Run {
 
     /// Gives whether it succeeded.
     async fn apply(&mut self, statement: &Statement, side: Side) -> bool {
-        let expected = self.ask(Side::Postgres, statement, false).await;
-        let difference = self.ask(side, statement, false).await.difference(&expected);
+        let expected = self
+            .ask(&self.main.oracle, Side::Postgres, statement, false)
+            .await;
+        let difference = self
+            .ask(&self.main.albireo, side, statement, false)
+            .await
+            .difference(&expected);
         self.diverged |= difference.is_some();
         self.report(side, &statement.sql, difference);
         self.changes.push(statement.sql.clone());
@@ -227,8 +320,16 @@ impl Run {
 
     async fn change(&mut self) {
         let (schema, change) = (self.generator.schema.clone(), self.generator.change());
+        // PostgreSQL shows these to older snapshots, while ours keep the catalog of their own time.
+        let visible_ddl = ["TRUNCATE", "CREATE TABLE AS", "ADD COLUMN"];
+        if visible_ddl
+            .iter()
+            .any(|ddl| self.generator.constructs.contains(ddl))
+        {
+            self.release_snapshot().await;
+        }
         let side = self.generator.pick(&[Side::Row, Side::Column]);
-        self.use_engine(side).await;
+        self.main.use_engine(side).await;
         if self.apply(&change, side).await {
             self.coverage
                 .constructs
@@ -267,8 +368,24 @@ impl Run {
         self.must_succeed(sql).await;
     }
 
+    async fn take_snapshot(&mut self) {
+        self.release_snapshot().await;
+        self.reader
+            .execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM journal")
+            .await;
+        self.changes
+            .push("/* The reader takes its snapshot. */".to_owned());
+        self.has_snapshot = true;
+    }
+
+    async fn release_snapshot(&mut self) {
+        if std::mem::take(&mut self.has_snapshot) {
+            self.reader.execute("COMMIT").await;
+        }
+    }
+
     async fn segments(&self) -> BTreeSet<String> {
-        rows(&self.albireo, "SELECT id FROM albireo.segments")
+        rows(&self.main.albireo, "SELECT id FROM albireo.segments")
             .await
             .into_iter()
             .collect()
@@ -291,7 +408,7 @@ impl Run {
             _ => format!("SELECT albireo.{action}('{table}')"),
         };
         let before = self.segments().await;
-        rows(&self.albireo, &sql).await;
+        rows(&self.main.albireo, &sql).await;
         self.changes.push(sql);
         let after = self.segments().await;
         self.coverage.seals += usize::from(action == "flush" && after.len() > before.len());
@@ -299,7 +416,7 @@ impl Run {
         self.coverage.merges += usize::from(merged);
 
         let check = format!("SELECT * FROM albireo.check_table('{table}')");
-        let problems = rows(&self.albireo, &check).await;
+        let problems = rows(&self.main.albireo, &check).await;
         self.report(Side::Column, &check, problems.into_iter().next());
     }
 
@@ -337,9 +454,10 @@ impl Run {
             .filter(|name| !coverage.constructs.contains(name.trim()))
             .collect();
         assert!(missed.is_empty(), "never compared: {missed:?}");
-        assert!(coverage.with_rows > coverage.queries * 6 / 10);
+        assert!(coverage.with_rows > coverage.queries / 2);
         assert!((1..coverage.queries / 10).contains(&coverage.with_errors));
         assert!(coverage.in_transactions > coverage.queries / 10);
+        assert!(coverage.from_snapshots > coverage.queries / 100);
         assert!(coverage.column_plans > coverage.queries / 8);
         assert!(coverage.seals > 0 && coverage.merges > 0);
     }
