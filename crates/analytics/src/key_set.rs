@@ -2,7 +2,7 @@
 
 use arrow::buffer::BooleanBuffer;
 
-use crate::data::{Column, Lane, Range, bits, with_integers};
+use crate::data::{Column, Range, bits};
 
 pub struct KeySet {
     words: Vec<u64>,
@@ -83,15 +83,13 @@ impl KeySet {
 
     /// The rows that may be in the set. The bits of null rows mean nothing.
     pub fn test(&self, column: &Column) -> BooleanBuffer {
-        let picks = column.picks.as_ref();
-        with_integers!(column.entries, values => match self.placement {
-            Placement::Exact { beyond } => bits::test_picked(values, picks, |key| {
-                self.is_set(exact_bit(key.wide() as i64, self.low, beyond))
-            }),
-            Placement::Hashed { shift } => {
-                bits::test_picked(values, picks, |key| self.is_set(hashed_bit(key.wide() as i64, shift)))
+        let numbers: Vec<usize> = match self.placement {
+            Placement::Exact { beyond } => {
+                column.map_integers(|key: i64| exact_bit(key, self.low, beyond))
             }
-        })
+            Placement::Hashed { shift } => column.map_integers(|key: i64| hashed_bit(key, shift)),
+        };
+        bits::look_up(&self.words, &numbers)
     }
 }
 

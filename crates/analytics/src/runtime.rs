@@ -27,6 +27,10 @@ const NICENESS: i32 = 5;
 /// Streams nest as deeply as plans do. Only the part that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
+/// Up to this many bytes are sorted in one go. That is much faster than merging sorted batches, but
+/// cannot be interrupted.
+const LARGEST_SINGLE_SORT: usize = 128 << 20;
+
 pub struct Runtime {
     /// Present until it is dropped.
     owner: Option<tokio::runtime::Runtime>,
@@ -52,8 +56,11 @@ impl Runtime {
         };
         let environment = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
         let mut config = SessionConfig::new().with_batch_size(CHUNK_ROWS);
-        let merge_bytes = &mut config.options_mut().execution.sort_spill_reservation_bytes;
-        *merge_bytes = (*merge_bytes).min(limit / threads / 64);
+        let options = &mut config.options_mut().execution;
+        options.sort_spill_reservation_bytes = options
+            .sort_spill_reservation_bytes
+            .min(limit / threads / 64);
+        options.sort_in_place_threshold_bytes = LARGEST_SINGLE_SORT.min(limit / threads / 8);
         let context = TaskContext::default()
             .with_session_config(config)
             .with_runtime(environment.build_arc().map_err(from_datafusion)?);

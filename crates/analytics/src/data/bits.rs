@@ -33,7 +33,29 @@ pub fn test_picked<T: Copy>(
     }
 }
 
+/// The bits of `words` that have these numbers.
+pub fn look_up(words: &[u64], numbers: &[usize]) -> BooleanBuffer {
+    // Only the loads are left to scalar code.
+    let pack = |numbers: &[usize; 64]| {
+        let words = numbers.map(|number| words[number / 64]);
+        (0..64).fold(0u64, |packed, bit| {
+            packed | (words[bit] >> (numbers[bit] % 64) & 1) << bit
+        })
+    };
+    let (blocks, rest) = numbers.as_chunks::<64>();
+    let mut packed = Vec::with_capacity(blocks.len() + 1);
+    packed.extend(blocks.iter().map(pack));
+    packed.push(pack(&std::array::from_fn(|bit| {
+        rest.get(bit).copied().unwrap_or(0)
+    })));
+    BooleanBuffer::new(Buffer::from_vec(packed), 0, numbers.len())
+}
+
 pub fn gather(mask: &BooleanBuffer, picks: &[u32]) -> BooleanBuffer {
+    if mask.len() <= 64 {
+        let word = mask.bit_chunks().iter_padded().next().unwrap_or(0);
+        return test_each(picks, |pick| word >> (pick % 64) & 1 == 1);
+    }
     let (bytes, offset) = (mask.values(), mask.offset());
     test_each(picks, |pick| {
         let bit = offset + pick as usize;

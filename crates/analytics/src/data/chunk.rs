@@ -83,6 +83,43 @@ impl Column {
         })
     }
 
+    /// Whether it picks from so few strings that keeping it that way is worth an indirection.
+    pub fn is_small_dictionary(&self) -> bool {
+        const FEW: usize = 256;
+        self.picks.is_some()
+            && self.entries.len() <= FEW
+            && *self.entries.data_type() == DataType::Utf8View
+    }
+
+    /// The rows of all the parts. Any that have picks keep them, and neighbours share their entries.
+    pub fn chain<'a>(
+        parts: impl Iterator<Item = &'a Self> + Clone,
+        data_type: &DataType,
+    ) -> Result<Self> {
+        if parts.clone().all(|part| part.picks.is_none()) {
+            return Ok(concatenate(parts, data_type)?.into());
+        }
+        let (mut entries, mut picks) = (Vec::<Self>::new(), Vec::new());
+        let (mut start, mut end) = (0, 0);
+        for part in parts {
+            if entries
+                .last()
+                .is_none_or(|last| !Arc::ptr_eq(&last.entries, &part.entries))
+            {
+                (start, end) = (end, end + part.entries.len() as u32);
+                entries.push(part.entries.clone().into());
+            }
+            match &part.picks {
+                Some(own) => picks.extend(own.iter().map(|pick| start + pick)),
+                None => picks.extend(start..end),
+            }
+        }
+        Ok(Self::picked(
+            concatenate(entries.iter(), data_type)?,
+            picks.into(),
+        ))
+    }
+
     /// `None` if no row is null.
     pub fn nulls(&self) -> Option<NullBuffer> {
         let nulls = self
@@ -209,6 +246,16 @@ impl Chunk {
             selected
         });
         Self::new(columns.collect(), rows.len())
+    }
+
+    pub fn with_columns(&self, positions: &[usize]) -> Self {
+        Self::new(
+            positions
+                .iter()
+                .map(|&position| self.columns[position].clone())
+                .collect(),
+            self.rows,
+        )
     }
 
     pub fn filter(self, mask: &BooleanBuffer) -> Self {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use albireo_expr::{Builtin, CompareOp, Expr, Scope, VarId, Volatility};
+use albireo_types::column::Layout;
 use albireo_types::{FormatSettings, Kind, Result, Type, Value};
 use arrow::array::new_null_array;
 use arrow::buffer::BooleanBuffer;
 
 use super::quotient::{Quotient, Rounding};
 use super::{
-    Branch, Compiled, Condition, Conjunction, Kernel, arithmetic, booleans, compare, convert,
+    Branch, Compiled, Condition, Conjunction, Kernel, arithmetic, booleans, compare, convert, float,
 };
 use crate::data::Shape;
 
@@ -17,9 +18,11 @@ pub struct Compiler<'a> {
     /// Evaluates whatever reads no input column.
     scope: &'a mut dyn Scope,
     inputs: Vec<(VarId, Shape)>,
+    /// Expressions whose values are among the inputs, by position.
+    computed: Vec<(Expr, usize)>,
     /// Roughly how many rows the kernels will see.
-    pub(super) rows: f64,
-    pub(super) settings: Arc<FormatSettings>,
+    pub rows: f64,
+    pub settings: Arc<FormatSettings>,
 }
 
 impl<'a> Compiler<'a> {
@@ -28,12 +31,22 @@ impl<'a> Compiler<'a> {
             settings: Arc::new(scope.environment().format().clone()),
             scope,
             inputs: inputs.to_vec(),
+            computed: Vec::new(),
             rows,
         }
     }
 
+    pub fn input_width(&self) -> usize {
+        self.inputs.len()
+    }
+
     pub fn compile(&mut self, expr: &Expr) -> Result<Compiled> {
-        if let Some(position) = expr.as_var().and_then(|var| self.position(var)) {
+        let computed = self
+            .computed
+            .iter()
+            .find(|(known, _)| known == expr)
+            .map(|(_, position)| *position);
+        if let Some(position) = computed.or_else(|| self.position(expr.as_var()?)) {
             return Ok(Compiled::input(position, self.inputs[position].1));
         }
         if self.is_constant(expr) {
@@ -83,6 +96,28 @@ impl<'a> Compiler<'a> {
         exprs: impl IntoIterator<Item = &'e Expr>,
     ) -> Result<Vec<Compiled>> {
         exprs.into_iter().map(|expr| self.compile(expr)).collect()
+    }
+
+    /// Compiles the parts that recur in `exprs`, all of which are evaluated for every row. The caller must
+    /// append the result of each to the chunk in turn, where later kernels read it.
+    pub fn share_common_parts(&mut self, exprs: &[&Expr]) -> Result<Vec<Kernel>> {
+        let mut parts = Vec::new();
+        exprs.iter().for_each(|expr| count_parts(expr, &mut parts));
+        let mut kernels = Vec::new();
+        for (expr, _) in parts
+            .into_iter()
+            .filter(|(expr, uses)| *uses > 1 && expr.volatility() != Volatility::Volatile)
+        {
+            let Compiled { kernel, shape } = self.compile(expr)?;
+            // Other layouts gain from staying as they are: dictionaries, and quotients that may be rounded.
+            if (shape.range.is_some() || shape.layout == Layout::Float64) && !self.is_constant(expr)
+            {
+                self.computed.push((expr.clone(), self.inputs.len()));
+                self.inputs.push((VarId(u32::MAX), shape));
+                kernels.push(kernel);
+            }
+        }
+        Ok(kernels)
     }
 
     pub fn conjunction(&mut self, conditions: &[Expr]) -> Result<Conjunction> {
@@ -146,7 +181,34 @@ impl<'a> Compiler<'a> {
                 if function.op == Some(Builtin::Divide)
                     && dividend.shape.scale().and(divisor.shape.scale()).is_some() =>
             {
-                Some(self.quotient(expr, [dividend.clone(), divisor.clone()])?)
+                let Compiled {
+                    kernel: exact,
+                    shape,
+                } = self.call_on_operands(expr, &arguments)?;
+                let operands = [dividend.clone(), divisor.clone()];
+                Some(Compiled::new(
+                    Kernel::Quotient(Box::new(Quotient { operands, exact })),
+                    shape,
+                ))
+            }
+            (Expr::Call(function, ..), [left, right])
+                if [left, right]
+                    .iter()
+                    .all(|side| side.shape.layout == Layout::Float64)
+                    && let Some(fast) = function.op.and_then(float::attempt) =>
+            {
+                let checked = self.call_on_operands(expr, &arguments)?;
+                let kernel = float::with_fallback(
+                    vec![left.kernel.clone(), right.kernel.clone()],
+                    fast,
+                    checked.kernel,
+                );
+                Some(Compiled::new(
+                    kernel,
+                    checked
+                        .shape
+                        .with_nulls(left.shape.nullable || right.shape.nullable),
+                ))
             }
             (Expr::Call(function, _, ty), _) => function
                 .op
@@ -159,7 +221,8 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn quotient(&self, expr: &Expr, operands: [Compiled; 2]) -> Result<Compiled> {
+    /// A call by its definition, as a kernel over a chunk of its operands.
+    fn call_on_operands(&self, expr: &Expr, operands: &[Compiled]) -> Result<Compiled> {
         let inputs = operands
             .iter()
             .enumerate()
@@ -167,14 +230,7 @@ impl<'a> Compiler<'a> {
                 Kernel::Constant(_) => operand.clone(),
                 _ => Compiled::input(position, operand.shape),
             });
-        let Compiled {
-            kernel: exact,
-            shape,
-        } = self.call(expr, inputs.collect())?;
-        Ok(Compiled::new(
-            Kernel::Quotient(Box::new(Quotient { operands, exact })),
-            shape,
-        ))
+        self.call(expr, inputs.collect())
     }
 
     /// Also tells whether any of them can be null.
@@ -315,6 +371,23 @@ impl Compiled {
             Ok(booleans(input.rows_that_are(false), input.nulls()))
         });
         Self::new(kernel, self.shape)
+    }
+}
+
+/// Counts the uses of each part that is always evaluated, children before their parents.
+fn count_parts<'e>(expr: &'e Expr, parts: &mut Vec<(&'e Expr, usize)>) {
+    const MOST_PARTS: usize = 256;
+    if let Some((_, uses)) = parts.iter_mut().find(|(known, _)| *known == expr) {
+        *uses += 1;
+        return;
+    }
+    if matches!(expr, Expr::Call(..) | Expr::Cast { .. }) {
+        expr.children()
+            .into_iter()
+            .for_each(|child| count_parts(child, parts));
+    }
+    if parts.len() < MOST_PARTS {
+        parts.push((expr, 1));
     }
 }
 

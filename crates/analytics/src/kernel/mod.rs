@@ -10,6 +10,7 @@ mod compare;
 mod compile;
 mod conjunction;
 mod convert;
+mod float;
 mod pack;
 mod quotient;
 
@@ -28,7 +29,7 @@ use crate::data::{Chunk, Column, Lane, Picks, Range, Shape, bits, gather, with_i
 use arithmetic::Affine;
 use quotient::Quotient;
 
-type ChunkFunction = Arc<dyn Fn(&Chunk) -> Result<Column> + Send + Sync>;
+type ChunkFunction<T = Column> = Arc<dyn Fn(&Chunk) -> Result<T> + Send + Sync>;
 type ArrayFunction = Arc<dyn Fn(&ArrayRef) -> Result<ArrayRef> + Send + Sync>;
 
 /// Each thread evaluates its own clone, and never on an empty chunk.

@@ -4,13 +4,14 @@ use albireo_types::column::Layout;
 use albireo_types::{KeyOrder, Type};
 
 use super::{Compiled, Kernel};
-use crate::data::{Column, Lane, Range, Shape};
+use crate::data::{Chunk, Column, Lane, Range, Shape};
 
 /// A mixed-radix number whose first digit is the most significant.
 #[derive(Default)]
 pub struct Pack {
     keys: Vec<Kernel>,
     digits: Vec<Digit>,
+    may_be_wide: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -23,13 +24,24 @@ struct Digit {
 }
 
 impl Pack {
+    /// One that may grow past 63 bits, and is then a `Decimal128`.
+    pub fn wide() -> Self {
+        Self {
+            may_be_wide: true,
+            ..Self::default()
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.digits.is_empty()
     }
 
     /// How many values the number can take.
-    pub fn domain(&self) -> i64 {
-        self.digits.iter().map(|digit| digit.radix).product()
+    pub fn domain(&self) -> i128 {
+        self.digits
+            .iter()
+            .map(|digit| i128::from(digit.radix))
+            .product()
     }
 
     /// Appends a key, unless it is no integer or there is no room for its range.
@@ -38,7 +50,13 @@ impl Pack {
             return false;
         };
         let radix = i64::try_from(range.size() + u128::from(key.shape.nullable)).ok();
-        let Some(radix) = radix.filter(|radix| radix.checked_mul(self.domain()).is_some()) else {
+        let most = if self.may_be_wide {
+            Range::of_digits(u8::MAX)
+        } else {
+            Range::I64
+        }
+        .high;
+        let Some(radix) = radix.filter(|radix| i128::from(*radix) <= most / self.domain()) else {
             return false;
         };
         let first = i128::from(key.shape.nullable && order.nulls_first);
@@ -58,20 +76,36 @@ impl Pack {
 
     /// The number, from 0 and never null.
     pub fn finish(self) -> Compiled {
-        let shape = Shape::integer(Type::INT8, Range::new(0, (self.domain() - 1).into()));
+        let range = Range::new(0, self.domain() - 1);
+        let wide = Shape::decimal(0, range).filter(|_| !Range::I64.covers(range));
+        let shape = wide.unwrap_or(Shape::integer(Type::INT8, range));
+        let pack = if shape.is_wide() {
+            pack::<i128>
+        } else {
+            pack::<i64>
+        };
         let kernel = Kernel::apply(self.keys, move |keys| {
-            let mut digits = self.digits.iter().zip(&keys.columns);
-            let first = digits.next().map(|(digit, column)| digit.of(column));
-            let mut numbers = first.unwrap_or_else(|| vec![0; keys.rows]);
-            for (digit, column) in digits {
-                for (number, value) in numbers.iter_mut().zip(digit.of(column)) {
-                    *number = *number * digit.radix + value;
-                }
-            }
-            Ok(i64::array(numbers, None, Layout::Int64).into())
+            Ok(pack(&self.digits, keys, shape.layout))
         });
         Compiled::new(kernel, shape.with_nulls(false))
     }
+}
+
+fn pack<T: Lane>(digits: &[Digit], keys: &Chunk, layout: Layout) -> Column {
+    let widen = |value: i64| T::wrap(value.into());
+    let mut digits = digits.iter().zip(&keys.columns);
+    let first = digits
+        .next()
+        .map_or_else(|| vec![0; keys.rows], |(digit, column)| digit.of(column));
+    let mut numbers: Vec<T> = first.into_iter().map(widen).collect();
+    for (digit, column) in digits {
+        for (number, value) in numbers.iter_mut().zip(digit.of(column)) {
+            *number = number
+                .mul_wrapping(widen(digit.radix))
+                .add_wrapping(widen(value));
+        }
+    }
+    T::array(numbers, None, layout).into()
 }
 
 impl Digit {

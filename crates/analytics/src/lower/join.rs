@@ -5,13 +5,13 @@ use std::sync::Arc;
 use albireo_expr::{CompareOp, Expr, VarId, cast};
 use albireo_sql::plan::{Join, JoinKey, JoinKind, Op};
 use albireo_types::column::Layout;
-use albireo_types::{Kind, Result, Type, Value};
+use albireo_types::{KeyOrder, Kind, Result};
 use arrow::buffer::NullBuffer;
 use datafusion_common::hash_utils::{RandomState, create_hashes};
 
 use super::{KeyFilter, Lowering, Relation};
 use crate::data::{Column, Lane, Shape};
-use crate::kernel::{Compiled, Compiler, Kernel};
+use crate::kernel::{Compiled, Compiler, Kernel, Pack};
 use crate::operator::from_datafusion;
 use crate::operator::join::{self, JoinSpec, keeps_unmatched_left};
 use crate::operator::scan::KeySlot;
@@ -70,21 +70,18 @@ impl<'a> Lowering<'a, '_> {
         });
         let published = published.collect();
         let mut conditions = Vec::new();
-        let (left_key, right_key) = match direct {
-            Some(keys) => keys,
-            None if join.keys.is_empty() => {
-                let zero = Compiled::constant(Value::Int(0), Type::INT8)?.kernel;
-                (zero.clone(), zero)
-            }
-            None => {
-                conditions.extend(join.keys.iter().map(equality));
-                let pairs = left_keys.iter().zip(&right_keys);
-                let (left, right) = pairs
-                    .map(|(left, right)| Compiled::matchable(left, right))
-                    .unzip();
-                (hash(left, &join.keys), hash(right, &join.keys))
-            }
-        };
+        let (left_key, right_key) =
+            match direct.or_else(|| packed_keys(&join.keys, &left_keys, &right_keys)) {
+                Some(keys) => keys,
+                None => {
+                    conditions.extend(join.keys.iter().map(equality));
+                    let pairs = left_keys.iter().zip(&right_keys);
+                    let (left, right) = pairs
+                        .map(|(left, right)| Compiled::matchable(left, right))
+                        .unzip();
+                    (hash(left, &join.keys), hash(right, &join.keys))
+                }
+            };
         conditions.extend(join.conditions.iter().cloned());
         let both = [left.columns.as_slice(), &right.columns].concat();
         let spec = JoinSpec {
@@ -166,6 +163,26 @@ fn direct_keys(
         .and(right.shape.narrow_range())
         .is_some();
     (is_narrow && !key.nulls_equal).then_some((left.kernel, right.kernel))
+}
+
+/// Several integer keys as one. With none, every row has the same.
+fn packed_keys(
+    keys: &[JoinKey],
+    left: &[Compiled],
+    right: &[Compiled],
+) -> Option<(Kernel, Kernel)> {
+    let mut packs = [Pack::default(), Pack::default()];
+    for (key, (left, right)) in keys.iter().zip(left.iter().zip(right)) {
+        let shape = left.shape.union(right.shape);
+        // In a pack, a null is a value like any other.
+        let can_pack = key.nulls_equal || !left.shape.nullable || !right.shape.nullable;
+        for (pack, side) in packs.iter_mut().zip([left, right]) {
+            let side = Compiled::new(side.kernel.clone(), shape);
+            (can_pack && pack.try_push(&side, KeyOrder::ASCENDING)).then_some(())?;
+        }
+    }
+    let [left, right] = packs.map(|pack| pack.finish().kernel);
+    Some((left, right))
 }
 
 fn equality(key: &JoinKey) -> Expr {

@@ -46,19 +46,30 @@ impl<'a> Lowering<'a, '_> {
     /// Sorts by sortable columns into one stream.
     pub(super) fn sort_by_columns(
         &self,
-        relation: Relation,
+        mut relation: Relation,
         keys: Vec<(usize, KeyOrder)>,
         keep: Option<usize>,
     ) -> Result<Relation> {
-        let width = relation.columns.len();
-        let (mut relation, keys) = pack_keys(relation, keys);
+        if let Some(keep) = keep {
+            // The first key alone rejects most rows for least work, unless it has many ties.
+            for length in 1..=keys.len().min(2) {
+                let leading = if length == 1 { &keys[..1] } else { &keys[..] };
+                let mut pack = Pack::default();
+                if leading
+                    .iter()
+                    .take_while(|key| push_key(&mut pack, &relation, key))
+                    .count()
+                    >= length
+                {
+                    let mut top = TopFilter::new(pack.finish().kernel, keep);
+                    relation = relation.map(move |chunk| top.filter(chunk));
+                }
+            }
+        }
+        let (relation, keys) = pack_keys(relation, keys);
         let Some(ordering) = ordering(&keys) else {
             return relation.in_one_stream(self.runtime);
         };
-        if let Some(keep) = keep.filter(|_| keys[0].0 >= width) {
-            let mut top = TopFilter::new(keys[0].0, keep);
-            relation = relation.map(move |chunk| Ok(top.filter(chunk)));
-        }
         relation.through(self.runtime, |input| {
             let sorted = sort_each(input, ordering.clone()).with_fetch(keep);
             Ok(Arc::new(
@@ -238,6 +249,13 @@ fn sort_each(input: Arc<dyn ExecutionPlan>, ordering: LexOrdering) -> SortExec {
     SortExec::new(ordering, input).with_preserve_partitioning(true)
 }
 
+fn push_key(pack: &mut Pack, relation: &Relation, &(position, order): &(usize, KeyOrder)) -> bool {
+    pack.try_push(
+        &Compiled::input(position, relation.columns[position].1).numbered(),
+        order,
+    )
+}
+
 /// Replaces each run of integer keys by one new column, which sorts much faster.
 fn pack_keys(
     relation: Relation,
@@ -246,14 +264,11 @@ fn pack_keys(
     let (mut packs, mut packed_keys) = (Vec::new(), Vec::new());
     let mut keys = keys.into_iter().peekable();
     while let Some(&first) = keys.peek() {
-        let mut pack = Pack::default();
-        let mut fits = |&(position, order): &(usize, KeyOrder)| {
-            pack.try_push(
-                &Compiled::input(position, relation.columns[position].1).numbered(),
-                order,
-            )
-        };
-        while keys.next_if(&mut fits).is_some() {}
+        let mut pack = Pack::wide();
+        while keys
+            .next_if(|key| push_key(&mut pack, &relation, key))
+            .is_some()
+        {}
         if pack.is_empty() {
             packed_keys.push(first);
             keys.next();

@@ -2,21 +2,24 @@
 
 use std::collections::BinaryHeap;
 
+use albireo_types::Result;
+
 use crate::data::{Chunk, bits};
+use crate::kernel::Kernel;
 
 #[derive(Clone)]
 pub struct TopFilter {
     /// The leading sort key: an ascending integer that is never null.
-    column: usize,
+    key: Kernel,
     keep: usize,
     /// The lowest `keep` keys so far.
     lowest: BinaryHeap<i64>,
 }
 
 impl TopFilter {
-    pub fn new(column: usize, keep: usize) -> Self {
+    pub fn new(key: Kernel, keep: usize) -> Self {
         Self {
-            column,
+            key,
             keep,
             lowest: BinaryHeap::new(),
         }
@@ -31,8 +34,8 @@ impl TopFilter {
         highest.copied().unwrap_or(i64::MAX)
     }
 
-    pub fn filter(&mut self, chunk: Chunk) -> Chunk {
-        let keys = chunk.columns[self.column].integers::<i64>();
+    pub fn filter(&mut self, chunk: Chunk) -> Result<Chunk> {
+        let keys = self.key.evaluate(&chunk)?.integers::<i64>();
         let before = self.threshold();
         let mut passing = bits::test_each(&keys, |key| key <= before);
         for key in passing.set_indices().map(|row| keys[row]) {
@@ -48,6 +51,6 @@ impl TopFilter {
         if after < before {
             passing = bits::test_each(&keys, |key| key <= after);
         }
-        chunk.filter(&passing)
+        Ok(chunk.filter(&passing))
     }
 }

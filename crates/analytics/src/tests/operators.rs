@@ -127,7 +127,7 @@ impl Trial {
             },
         ]);
         self.generator.vars.extend(left_vars);
-        let keys = (0..self.generator.pick(&[0, 1, 1, 1, 2])).map(|_| {
+        let keys = (0..self.generator.pick(&[0, 1, 1, 2, 2])).map(|_| {
             let ty = self.generator.any_type();
             let ty = self.generator.pick(&[ty, ty, Type::INT8]);
             let other = if ty.kind.is_number() {
@@ -178,7 +178,44 @@ impl Trial {
         )
     }
 
+    fn percentile_call(&mut self) -> AggregateCall {
+        let (name, ty) = self.generator.pick(&[
+            ("percentile_cont", Type::FLOAT8),
+            ("percentile_disc", Type::INT4),
+            ("percentile_disc", Type::DATE),
+        ]);
+        let fraction = Expr::constant(
+            self.generator.pick(&[0.0, 0.37, 0.5, 1.0]).into(),
+            Type::FLOAT8,
+        );
+        let source = self.generator.pick(&[Type::NUMERIC, Type::INT4]);
+        let values = self
+            .generator
+            .expr(if ty.is(Kind::Float8) { source } else { ty }, 0)
+            .cast(ty, false);
+        let order = KeyOrder {
+            descending: self.generator.chance(0.5),
+            nulls_first: false,
+        };
+        AggregateCall {
+            function: resolve::aggregate(name, &[Type::FLOAT8, ty])
+                .unwrap()
+                .function,
+            arguments: vec![fraction, values.clone()],
+            distinct: false,
+            filter: None,
+            order_by: vec![SortKey {
+                expr: values,
+                order,
+            }],
+            ty,
+        }
+    }
+
     fn aggregate_call(&mut self) -> AggregateCall {
+        if self.generator.chance(0.1) {
+            return self.percentile_call();
+        }
         let name = self.generator.pick(&[
             "count", "sum", "sum", "avg", "min", "max", "stddev", "var_pop", "bool_or",
         ]);
@@ -231,12 +268,26 @@ impl Trial {
             (self.host.define(key.ty()), key)
         });
         let groups: Vec<_> = groups.collect();
-        let calls: Vec<AggregateCall> = (0..3).map(|_| self.aggregate_call()).collect();
+        let mut calls: Vec<AggregateCall> = (0..3).map(|_| self.aggregate_call()).collect();
+        let has_sets = self.generator.chance(0.3);
+        // Only of a key is `any_value` sure to give one answer.
+        calls.extend(groups.first().filter(|_| !has_sets).map(|(_, key)| {
+            AggregateCall {
+                function: resolve::aggregate("any_value", &[key.ty()])
+                    .unwrap()
+                    .function,
+                arguments: vec![key.clone()],
+                distinct: false,
+                filter: None,
+                order_by: Vec::new(),
+                ty: key.ty(),
+            }
+        }));
         let calls: Vec<_> = calls
             .into_iter()
             .map(|call| (self.host.define(call.ty), call))
             .collect();
-        let sets = self.generator.chance(0.3).then(|| GroupingSets {
+        let sets = has_sets.then(|| GroupingSets {
             sets: (0..3)
                 .map(|_| {
                     (0..groups.len())
@@ -248,7 +299,7 @@ impl Trial {
         });
         let sums = calls
             .iter()
-            .filter(|(_, call)| !matches!(call.function.name, "min" | "max"));
+            .filter(|(_, call)| !matches!(call.function.name, "min" | "max" | "any_value"));
         let texts = sums.map(|(var, _)| {
             (
                 self.host.define(Type::TEXT),

@@ -32,6 +32,11 @@ enum Part {
 impl Groups {
     /// `rows` is an estimate of how many it will see.
     pub fn new(shapes: &[Shape], rows: f64) -> Self {
+        Self::using_share(shapes, rows, 1.0)
+    }
+
+    /// For when the first key is expected to stay within this share of its range, at the low end.
+    pub fn using_share(shapes: &[Shape], rows: f64, share: f64) -> Self {
         let mut parts = Vec::new();
         let mut packs: Vec<Pack> = Vec::new();
         for (position, shape) in shapes.iter().enumerate() {
@@ -47,7 +52,7 @@ impl Groups {
             packs.extend((!fresh.is_empty()).then_some(fresh));
         }
         parts.extend(packs.into_iter().map(|pack| {
-            let domain = pack.domain() as u64;
+            let domain = (pack.domain() as f64 * share).ceil() as u64;
             let is_dense = domain <= LARGEST_DIRECT_DOMAIN && domain as f64 <= 8.0 * rows;
             let interner = IntegerInterner::new(if is_dense { domain } else { SMALL_DOMAIN });
             Part::Packed(pack.finish().kernel, interner)
@@ -117,16 +122,20 @@ impl Groups {
         Ok((ids, first_rows.into()))
     }
 
-    /// Takes in the groups of another, and gives the number that each of them has here.
-    pub fn absorb(&mut self, other: Self) -> Result<Vec<u32>> {
+    /// Takes in the groups of another, by some of its keys, and gives the number that each has here.
+    pub fn absorb(&mut self, other: &Self, positions: &[usize]) -> Result<Vec<u32>> {
         if self.parts.is_empty() {
-            return Ok(vec![0]);
+            return Ok(vec![0; other.count]);
         }
         let mut ids = Vec::with_capacity(other.count);
-        for keys in other.into_keys() {
-            ids.extend(self.assign(&keys)?);
+        for keys in &other.keys {
+            ids.extend(self.assign(&keys.with_columns(positions))?);
         }
         Ok(ids)
+    }
+
+    pub fn keys(&self) -> &[Chunk] {
+        &self.keys
     }
 
     pub fn into_keys(self) -> Vec<Chunk> {

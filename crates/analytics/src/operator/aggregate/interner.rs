@@ -4,8 +4,8 @@ use std::hash::BuildHasher;
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::DataType;
-use foldhash::fast::RandomState;
-use hashbrown::{HashMap, HashTable};
+use foldhash::quality::RandomState;
+use hashbrown::HashTable;
 
 use crate::data::Column;
 use crate::kernel::Reuse;
@@ -17,8 +17,10 @@ pub struct IntegerInterner {
     /// Grows up to `direct_limit`.
     direct: Vec<u32>,
     direct_limit: u64,
-    hashed: HashMap<u64, u32>,
+    hashed: HashedIds,
     count: u32,
+    /// Whether the last chunk had no new keys.
+    is_settled: bool,
 }
 
 impl IntegerInterner {
@@ -26,13 +28,21 @@ impl IntegerInterner {
         Self {
             direct: Vec::new(),
             direct_limit,
-            hashed: HashMap::new(),
+            hashed: HashedIds::default(),
             count: 0,
+            is_settled: false,
         }
     }
 
     pub fn intern(&mut self, keys: &[u64]) -> Vec<u32> {
-        let highest = keys.iter().copied().max().unwrap_or(0);
+        if self.is_settled {
+            let known = |&key: &u64| self.direct.get(key as usize).copied().unwrap_or(UNSEEN);
+            let ids: Vec<u32> = keys.iter().map(known).collect();
+            if ids.iter().fold(true, |all, &id| all & (id != UNSEEN)) {
+                return ids;
+            }
+        }
+        let highest = keys.iter().copied().fold(0, u64::max);
         let needed = highest.saturating_add(1).min(self.direct_limit) as usize;
         if needed > self.direct.len() {
             self.direct.resize(needed, UNSEEN);
@@ -44,17 +54,27 @@ impl IntegerInterner {
             count += u32::from(*id == count);
             *id
         };
-        let ids = if highest < self.direct_limit {
-            keys.iter()
-                .map(|&key| number(&mut direct[key as usize]))
-                .collect()
+        let mut ids = vec![0; keys.len()];
+        if highest < self.direct_limit {
+            ids.iter_mut()
+                .zip(keys)
+                .for_each(|(id, &key)| *id = number(&mut direct[key as usize]));
         } else {
-            let ids = keys.iter().map(|&key| match direct.get_mut(key as usize) {
-                Some(id) => number(id),
-                None => number(self.hashed.entry(key).or_insert(UNSEEN)),
-            });
-            ids.collect()
-        };
+            for (ids, keys) in ids
+                .chunks_mut(HashedIds::BATCH)
+                .zip(keys.chunks(HashedIds::BATCH))
+            {
+                self.hashed.prepare(keys);
+                for (id, &key) in ids.iter_mut().zip(keys) {
+                    *id = number(
+                        direct
+                            .get_mut(key as usize)
+                            .unwrap_or_else(|| self.hashed.id(key)),
+                    );
+                }
+            }
+        }
+        self.is_settled = count == self.count && highest < self.direct_limit;
         self.count = count;
         ids
     }
@@ -64,7 +84,61 @@ impl IntegerInterner {
     }
 
     pub fn bytes(&self) -> usize {
-        4 * self.direct.len() + self.hashed.allocation_size()
+        size_of_val(self.direct.as_slice()) + size_of_val(self.hashed.slots.as_slice())
+    }
+}
+
+/// A table with linear probing, whose slots a batch of keys can load all at once before it uses them.
+#[derive(Default)]
+struct HashedIds {
+    /// A power of two of them, at most half in use.
+    slots: Vec<(u64, u32)>,
+    used: usize,
+    hasher: RandomState,
+}
+
+impl HashedIds {
+    const BATCH: usize = 256;
+    const SLOTS_IN_CACHE: usize = 1 << 15;
+
+    /// By the high bits of the hash, so that growing moves the slots in order.
+    #[inline(always)]
+    fn home(&self, key: u64) -> usize {
+        (self.hasher.hash_one(key) >> (self.slots.len().leading_zeros() + 1)) as usize
+    }
+
+    /// Makes room for the keys, and overlaps their cache misses.
+    fn prepare(&mut self, keys: &[u64]) {
+        let needed = 2 * (self.used + Self::BATCH);
+        if needed > self.slots.len() {
+            let old = std::mem::replace(
+                &mut self.slots,
+                vec![(0, UNSEEN); needed.next_power_of_two()],
+            );
+            self.used = 0;
+            for (key, id) in old.into_iter().filter(|(_, id)| *id != UNSEEN) {
+                *self.id(key) = id;
+            }
+        }
+        if self.slots.len() > Self::SLOTS_IN_CACHE {
+            std::hint::black_box(
+                keys.iter()
+                    .fold(0, |seen, &key| seen ^ self.slots[self.home(key)].1),
+            );
+        }
+    }
+
+    /// The caller must set the id of a new key.
+    #[inline(always)]
+    fn id(&mut self, key: u64) -> &mut u32 {
+        let mut position = self.home(key);
+        while (self.slots[position].0 != key) & (self.slots[position].1 != UNSEEN) {
+            position = (position + 1) & (self.slots.len() - 1);
+        }
+        let (stored, id) = &mut self.slots[position];
+        *stored = key;
+        self.used += usize::from(*id == UNSEEN);
+        id
     }
 }
 

@@ -1,7 +1,10 @@
 //! The hash aggregate. Each stream fills its own table, and the tables are then merged in pairs.
 
+pub mod exact;
+pub mod first;
 mod groups;
 mod interner;
+pub mod percentile;
 mod sorted;
 pub mod states;
 
@@ -29,6 +32,8 @@ pub struct AggregateSpec {
     /// Positions among the keys.
     pub sets: Vec<Vec<usize>>,
     pub numbered: bool,
+    /// Whether the states of any two groups can be merged.
+    pub can_merge: bool,
     /// An estimate for the input.
     pub rows: f64,
     pub memory: MemoryBudget,
@@ -37,6 +42,9 @@ pub struct AggregateSpec {
 /// What each stream has its own copy of.
 #[derive(Clone)]
 pub struct Kernels {
+    pub input_width: usize,
+    /// Each is appended to the input's columns before the others run.
+    pub shared: Vec<Kernel>,
     pub keys: Vec<Kernel>,
     pub splits: Vec<Split>,
     pub measures: Vec<Measure>,
@@ -97,12 +105,14 @@ pub fn aggregate(
 /// The groups of one stream.
 struct Partial {
     spec: Arc<AggregateSpec>,
-    /// One for each grouping set.
+    /// One for each grouping set, or else one by all the keys from which the sets are made at the end.
     tables: Vec<Table>,
     memory: Reservation,
 }
 
 struct Table {
+    /// Positions among the keys.
+    keys: Vec<usize>,
     groups: Groups,
     states: Vec<Box<dyn States>>,
 }
@@ -130,19 +140,47 @@ impl Rows {
     }
 }
 
-impl Partial {
-    fn new(spec: Arc<AggregateSpec>) -> Self {
-        let table = |set: &Vec<usize>| Table {
-            groups: Groups::new(&spec.shapes_of(set), spec.rows),
+impl Table {
+    fn new(spec: &AggregateSpec, keys: &[usize]) -> Self {
+        Self {
+            keys: keys.to_vec(),
+            groups: Groups::new(&spec.shapes_of(keys), spec.rows),
             states: spec
                 .kernels
                 .measures
                 .iter()
                 .map(|measure| (measure.states)())
                 .collect(),
+        }
+    }
+
+    /// `positions` are those of this table's keys among the other's.
+    fn absorb(&mut self, other: &Self, positions: &[usize]) -> Result<()> {
+        let groups = self.groups.absorb(&other.groups, positions)?;
+        for (states, other) in self.states.iter_mut().zip(&other.states) {
+            states.merge(&**other, &groups, self.groups.count())?;
+        }
+        Ok(())
+    }
+
+    fn bytes(&self) -> usize {
+        self.groups.bytes()
+            + self
+                .states
+                .iter()
+                .map(|states| states.bytes())
+                .sum::<usize>()
+    }
+}
+
+impl Partial {
+    fn new(spec: Arc<AggregateSpec>) -> Self {
+        let tables = match spec.rolls_up() {
+            true => vec![Table::new(&spec, &Vec::from_iter(0..spec.key_shapes.len()))],
+            false => spec.sets.iter().map(|set| Table::new(&spec, set)).collect(),
         };
         Self {
-            tables: spec.sets.iter().map(table).collect(),
+            tables,
             memory: spec.memory.reservation(),
             spec,
         }
@@ -156,7 +194,13 @@ impl Partial {
         Ok(self)
     }
 
-    fn add(&mut self, chunk: Chunk, kernels: &mut Kernels) -> Result<()> {
+    fn add(&mut self, mut chunk: Chunk, kernels: &mut Kernels) -> Result<()> {
+        // A sort may have left its keys after the columns that the kernels know.
+        chunk.columns.truncate(kernels.input_width);
+        for kernel in &mut kernels.shared {
+            let values = kernel.evaluate(&chunk)?.flat()?;
+            chunk.columns.push(values.into());
+        }
         let groups = self.assign(&Kernel::evaluate_all(&mut kernels.keys, &chunk)?)?;
         let mut subsets = Subsets::split(chunk, &mut kernels.splits)?;
         for (position, measure) in kernels.measures.iter_mut().enumerate() {
@@ -165,18 +209,11 @@ impl Partial {
         self.charge()
     }
 
-    /// For each grouping set, the group of each row.
+    /// For each table, the group of each row.
     fn assign(&mut self, keys: &Chunk) -> Result<Vec<Vec<u32>>> {
-        let assign = |(table, set): (&mut Table, &Vec<usize>)| {
-            let columns = set.iter().map(|&key| keys.columns[key].clone());
-            table
-                .groups
-                .assign(&Chunk::new(columns.collect(), keys.rows))
-        };
         self.tables
             .iter_mut()
-            .zip(&self.spec.sets)
-            .map(assign)
+            .map(|table| table.groups.assign(&keys.with_columns(&table.keys)))
             .collect()
     }
 
@@ -211,33 +248,37 @@ impl Partial {
     }
 
     fn charge(&mut self) -> Result<()> {
-        let bytes = |table: &Table| {
-            table.groups.bytes()
-                + table
-                    .states
-                    .iter()
-                    .map(|states| states.bytes())
-                    .sum::<usize>()
-        };
-        self.memory.resize(self.tables.iter().map(bytes).sum())
+        self.memory
+            .resize(self.tables.iter().map(Table::bytes).sum())
     }
 
     fn merge(mut self, mut other: Self) -> Result<Self> {
         if self.memory.bytes() < other.memory.bytes() {
             std::mem::swap(&mut self, &mut other);
         }
-        for (table, other) in self.tables.iter_mut().zip(other.tables) {
-            let groups = table.groups.absorb(other.groups)?;
-            for (states, other) in table.states.iter_mut().zip(other.states) {
-                states.merge(other, &groups, table.groups.count())?;
-            }
+        for (table, other) in self.tables.iter_mut().zip(&other.tables) {
+            table.absorb(other, &Vec::from_iter(0..other.keys.len()))?;
         }
-        drop(other.memory);
+        drop(other);
         self.charge()?;
         Ok(self)
     }
 
+    fn roll_up(&mut self) -> Result<()> {
+        for set in &self.spec.sets {
+            let mut table = Table::new(&self.spec, set);
+            table.absorb(&self.tables[0], set)?;
+            self.memory.grow(table.bytes())?;
+            self.tables.push(table);
+        }
+        self.tables.remove(0);
+        Ok(())
+    }
+
     fn finish(mut self) -> Result<(Chunk, Reservation)> {
+        if self.spec.rolls_up() {
+            self.roll_up()?;
+        }
         let spec = &self.spec;
         let mut results = Vec::new();
         for (number, (table, set)) in self.tables.into_iter().zip(&spec.sets).enumerate() {
@@ -266,6 +307,12 @@ impl Partial {
 }
 
 impl AggregateSpec {
+    /// Whether one set has all the keys, so that the others can be made from its groups.
+    fn rolls_up(&self) -> bool {
+        let is_finest = |set: &Vec<usize>| (0..self.key_shapes.len()).all(|key| set.contains(&key));
+        self.can_merge && self.sets.len() > 1 && self.sets.iter().any(is_finest)
+    }
+
     fn shapes_of(&self, set: &[usize]) -> Vec<Shape> {
         set.iter().map(|&key| self.key_shapes[key]).collect()
     }

@@ -19,7 +19,7 @@ pub trait States: Any + Send {
     fn update(&mut self, groups: &[u32], count: usize, arguments: &Chunk) -> Result<()>;
 
     /// `other` is of the same type, and `groups` has the group here of each of its groups.
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()>;
+    fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()>;
 
     fn finish(self: Box<Self>, count: usize) -> Result<ArrayRef>;
 
@@ -28,10 +28,10 @@ pub trait States: Any + Send {
 
 pub type NewStates = Arc<dyn Fn() -> Box<dyn States> + Send + Sync>;
 
-fn same_type<T: States>(other: Box<dyn States>) -> Result<Box<T>> {
-    (other as Box<dyn Any>)
-        .downcast()
-        .map_err(|_| Error::internal("merging unlike aggregates"))
+pub(super) fn same_type<T: States>(other: &dyn States) -> Result<&T> {
+    (other as &dyn Any)
+        .downcast_ref()
+        .ok_or_else(|| Error::internal("merging unlike aggregates"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -84,6 +84,37 @@ fn fold_into<S: Copy, V: Copy>(
     }
 }
 
+/// With few groups each addition would wait for the one before, so neighbouring rows get separate sums.
+#[inline]
+fn add_into<T: Lane, V: Copy>(sums: &mut [T], groups: &[u32], values: &[V], term: impl Fn(V) -> T) {
+    const WAYS: usize = 4;
+    const FEW: usize = 32;
+    let mut done = 0;
+    if (2..=FEW).contains(&sums.len()) {
+        let mut partial = [[T::ZERO; FEW]; WAYS];
+        for (groups, values) in groups
+            .as_chunks::<WAYS>()
+            .0
+            .iter()
+            .zip(values.as_chunks::<WAYS>().0)
+        {
+            for way in 0..WAYS {
+                let sum = &mut partial[way][groups[way] as usize % FEW];
+                *sum = sum.add_wrapping(term(values[way]));
+            }
+        }
+        for (group, sum) in sums.iter_mut().enumerate() {
+            *sum = partial
+                .iter()
+                .fold(*sum, |sum, way| sum.add_wrapping(way[group]));
+        }
+        done = values.len() / WAYS * WAYS;
+    }
+    fold_into(sums, &groups[done..], &values[done..], |sum, value| {
+        sum.add_wrapping(term(value))
+    });
+}
+
 impl<T: Lane> Integers<T> {
     fn grow(&mut self, count: usize) {
         let start = match self.fold {
@@ -98,9 +129,7 @@ impl<T: Lane> Integers<T> {
         let states = &mut self.states;
         let widen = |value: V| T::wrap(value.wide());
         match self.fold {
-            Fold::Count | Fold::Sum => {
-                fold_into(states, groups, values, |a, b| a.add_wrapping(widen(b)))
-            }
+            Fold::Count | Fold::Sum => add_into(states, groups, values, widen),
             Fold::Min => fold_into(states, groups, values, |a, b| a.min(widen(b))),
             Fold::Max => fold_into(states, groups, values, |a, b| a.max(widen(b))),
         }
@@ -115,14 +144,12 @@ impl<T: Lane> States for Integers<T> {
                 Some(_) => self.combine(groups, &column.integers::<i128>()),
                 None => self.combine(groups, &column.integers::<i64>()),
             },
-            _ => fold_into(&mut self.states, groups, groups, |count, _| {
-                count.add_wrapping(T::ONE)
-            }),
+            _ => add_into(&mut self.states, groups, groups, |_| T::ONE),
         }
         Ok(())
     }
 
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()> {
+    fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()> {
         self.grow(count);
         self.combine(groups, &same_type::<Self>(other)?.states);
         Ok(())
@@ -195,7 +222,7 @@ impl States for Floats {
         self.combine(groups, count, values.as_primitive::<Float64Type>().values())
     }
 
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()> {
+    fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()> {
         self.combine(groups, count, &same_type::<Self>(other)?.states)
     }
 
@@ -260,7 +287,7 @@ impl States for Texts {
         Ok(())
     }
 
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()> {
+    fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()> {
         self.states.resize(count, None);
         for (state, &group) in same_type::<Self>(other)?.states.iter().zip(groups) {
             if let Some((prefix, text)) = state {
@@ -345,7 +372,7 @@ impl States for General {
         Ok(())
     }
 
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], count: usize) -> Result<()> {
+    fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()> {
         self.grow(count);
         for (state, &group) in same_type::<Self>(other)?.states.iter().zip(groups) {
             self.add(group, &[state.finish(&*self.settings)?])?;
@@ -367,12 +394,13 @@ impl States for General {
     }
 }
 
-/// Collects the distinct pairs of group and value, and runs `inner` over them at the end.
-pub fn distinct_states(inner: NewStates, value: Shape, rows: f64) -> NewStates {
+/// Collects the distinct pairs of group and value, and runs `inner` over them at the end. `rows` and `groups`
+/// are estimates.
+pub fn distinct_states(inner: NewStates, value: Shape, rows: f64, groups: f64) -> NewStates {
     let group = Shape::integer(Type::INT8, Range::new(0, u32::MAX.into())).with_nulls(false);
     Arc::new(move || {
         Box::new(Distinct {
-            pairs: Groups::new(&[group, value], rows),
+            pairs: Groups::using_share(&[group, value], rows, groups / (f64::from(u32::MAX) + 1.0)),
             inner: inner.clone(),
         })
     })
@@ -400,8 +428,8 @@ impl States for Distinct {
         )
     }
 
-    fn merge(&mut self, other: Box<dyn States>, groups: &[u32], _: usize) -> Result<()> {
-        for pairs in same_type::<Self>(other)?.pairs.into_keys() {
+    fn merge(&mut self, other: &dyn States, groups: &[u32], _: usize) -> Result<()> {
+        for pairs in same_type::<Self>(other)?.pairs.keys() {
             let groups = pairs.columns[0].map_integers(|group: i64| groups[group as usize].into());
             self.insert(pairs.columns[1].clone(), groups)?;
         }

@@ -1,6 +1,6 @@
 //! The hash join, of every kind. The right side is stored, and each stream of the left side probes it.
 //!
-//! The table knows only 64-bit keys. Any other key, or several, becomes a hash, and its equality one
+//! The table knows only 64-bit keys. Keys that cannot be packed into one become a hash, and its equality one
 //! more of the join's conditions. A join with no key has the same one for every row.
 
 mod table;
@@ -11,13 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use albireo_sql::plan::JoinKind;
 use albireo_types::column::Layout;
 use albireo_types::{Error, MemoryBudget, Reservation, Result, SqlState};
-use arrow::array::{ArrayRef, BooleanBufferBuilder, new_null_array};
+use arrow::array::{BooleanBufferBuilder, new_null_array};
 use arrow::buffer::BooleanBuffer;
 use futures::TryStreamExt;
 
 use super::scan::KeySlot;
 use super::{ChunkStream, Producer, after, produce};
-use crate::data::{Chunk, Column, Lane, Picks, Shape, bits, concatenate};
+use crate::data::{Chunk, Column, Lane, Picks, Shape, bits};
 use crate::kernel::{Conjunction, Kernel, booleans};
 use crate::key_set::KeySet;
 use crate::runtime::in_parallel;
@@ -68,8 +68,8 @@ pub fn join(spec: JoinSpec, left: Vec<ChunkStream>, right: Vec<ChunkStream>) -> 
 
 struct Stored {
     spec: JoinSpec,
-    /// If left rows are padded, these have one more entry, which is null.
-    columns: Vec<ArrayRef>,
+    /// If left rows are padded, these have one more row, which is null.
+    columns: Vec<Column>,
     rows: usize,
     table: JoinTable,
     matched: Vec<AtomicBool>,
@@ -99,7 +99,7 @@ impl Stored {
 
         let whole = |position: usize, layout: Layout, padded: bool| {
             let padding = padded.then(|| Column::from(new_null_array(&layout.data_type(), 1)));
-            concatenate(
+            Column::chain(
                 chunks()
                     .map(|chunk| &chunk.columns[position])
                     .chain(&padding),
@@ -110,13 +110,13 @@ impl Stored {
         let columns = shapes
             .map(|(position, shape)| whole(position, shape.layout, pads_left_rows(spec.kind)));
         let columns = columns.collect::<Result<_>>()?;
-        let table = JoinTable::new(&whole(width, Layout::Int64, false)?.into());
+        let table = JoinTable::new(&whole(width, Layout::Int64, false)?);
         let mut position = width;
         for (key, slot) in &spec.published {
             let key_set = match key {
                 Some(_) => {
                     position += 1;
-                    let keys = Column::from(whole(position, Layout::Int64, false)?);
+                    let keys = whole(position, Layout::Int64, false)?;
                     Arc::new(KeySet::new(&keys.without_nulls().integers::<i64>()))
                 }
                 None => table.key_set.clone(),
@@ -137,9 +137,7 @@ impl Stored {
     }
 
     fn pick(&self, rows: Picks) -> impl Iterator<Item = Column> {
-        self.columns
-            .iter()
-            .map(move |entries| Column::picked(entries.clone(), rows.clone()))
+        self.columns.iter().map(move |column| column.select(&rows))
     }
 
     /// False if the row was marked already. Reading first keeps the cache line shared.
@@ -187,7 +185,13 @@ async fn collect_with_keys(
                 i64::array(key.map_integers(|key: i64| key), key.nulls(), Layout::Int64).into(),
             );
         }
-        let chunk = chunk.compact()?;
+        for column in chunk
+            .columns
+            .iter_mut()
+            .filter(|column| !column.is_small_dictionary())
+        {
+            *column = column.compact()?.into();
+        }
         memory.grow(chunk.bytes())?;
         chunks.push(chunk);
     }

@@ -36,9 +36,11 @@ pub struct Probe {
     /// The rows that passed the bitmap, and their keys.
     rows: Picks,
     keys: ScalarBuffer<i64>,
+    /// Where each row's bucket lies.
+    slots: Vec<Range<u32>>,
     next: usize,
     /// The entries of the next row's bucket that are done.
-    done: usize,
+    done: u32,
 }
 
 impl Probe {
@@ -101,15 +103,6 @@ impl JoinTable {
         (self.ranks[bit / 64] + before.count_ones()) as usize
     }
 
-    #[inline(always)]
-    fn slots(&self, key: i64) -> Range<usize> {
-        let bucket = self.bucket(key);
-        match self.starts.get(bucket..bucket + 2) {
-            Some(&[start, end]) => start as usize..end as usize,
-            _ => bucket..bucket + 1,
-        }
-    }
-
     /// The rows that pass the bitmap. If that is exact, all of them have a match.
     pub fn candidates(&self, keys: &Column) -> BooleanBuffer {
         let mask = self.key_set.test(keys);
@@ -119,18 +112,41 @@ impl JoinTable {
             .map_or(mask.clone(), |valid| &mask & valid)
     }
 
+    /// Each step has a loop of its own with no branches, so that the cache misses of many rows overlap.
     pub fn start_probe(&self, keys: &Column) -> Probe {
         let rows = bits::positions(&self.candidates(keys));
+        let keys = if rows.len() == keys.len() {
+            keys.integers()
+        } else {
+            keys.select(&rows).integers()
+        };
+        let buckets = keys.iter().map(|&key| self.bucket(key) as u32);
+        let mut slots: Vec<Range<u32>> = buckets.map(|bucket| bucket..bucket + 1).collect();
+        if !self.starts.is_empty() {
+            for slots in &mut slots {
+                *slots = self.starts[slots.start as usize]..self.starts[slots.end as usize];
+            }
+        }
+        if self.keys.len() > CHUNK_ROWS {
+            let first = |slots: &Range<u32>| {
+                self.keys[slots.start as usize] ^ i64::from(self.rows[slots.start as usize])
+            };
+            std::hint::black_box(slots.iter().map(first).fold(0, |seen, first| seen ^ first));
+        }
         Probe {
-            keys: if rows.len() == keys.len() {
-                keys.integers()
-            } else {
-                keys.select(&rows).integers()
-            },
             rows,
+            keys,
+            slots,
             next: 0,
             done: 0,
         }
+    }
+
+    #[inline(always)]
+    fn holds(&self, slot: u32, key: i64) -> bool {
+        self.keys
+            .get(slot as usize)
+            .is_none_or(|stored| *stored == key)
     }
 
     /// About a chunk of pairs. If `first_only`, a probing row is in at most one.
@@ -140,9 +156,9 @@ impl JoinTable {
             return Pairs {
                 probe: probe.rows.to_vec(),
                 build: probe
-                    .keys
+                    .slots
                     .iter()
-                    .map(|&key| self.rows[self.bucket(key)])
+                    .map(|slots| self.rows[slots.start as usize])
                     .collect(),
             };
         }
@@ -151,16 +167,15 @@ impl JoinTable {
             build: Vec::with_capacity(probe.rows.len()),
         };
         for index in probe.next..probe.rows.len() {
-            let (row, key) = (probe.rows[index], probe.keys[index]);
-            let slots = self.slots(key);
+            let (row, key, slots) = (probe.rows[index], probe.keys[index], &probe.slots[index]);
             for slot in slots.start + std::mem::take(&mut probe.done)..slots.end {
                 if pairs.probe.len() >= CHUNK_ROWS {
                     (probe.next, probe.done) = (index, slot - slots.start);
                     return pairs;
                 }
-                if self.keys.get(slot).is_none_or(|stored| *stored == key) {
+                if self.holds(slot, key) {
                     pairs.probe.push(row);
-                    pairs.build.push(self.rows[slot]);
+                    pairs.build.push(self.rows[slot as usize]);
                     if first_only {
                         break;
                     }
@@ -171,13 +186,11 @@ impl JoinTable {
         pairs
     }
 
-    /// Calls `mark` with the stored rows that have the probe's keys, until it returns false for one.
+    /// Calls `mark` with the stored rows that have each of the probe's keys, until it returns false.
     pub fn mark_matches(&self, probe: &Probe, mark: impl Fn(u32) -> bool) {
-        for &key in probe.keys.iter() {
-            let slots = self.slots(key);
-            let matches =
-                slots.filter(|&slot| self.keys.get(slot).is_none_or(|stored| *stored == key));
-            matches.map(|slot| self.rows[slot]).all(&mark);
+        for (&key, slots) in probe.keys.iter().zip(&probe.slots) {
+            let matches = slots.clone().filter(|&slot| self.holds(slot, key));
+            matches.map(|slot| self.rows[slot as usize]).all(&mark);
         }
     }
 }

@@ -1,136 +1,95 @@
 //! Takes aggregate calls apart into measures that the operator keeps, and kernels that finish them.
 //!
 //! `avg(x)` is a sum and a count, and `sum(x)` is null where the count is zero. Calls share their
-//! measures. What cannot be proved to fit 128 bits, and every other aggregate, runs by its definition in
-//! `expr`.
-
-use std::sync::Arc;
+//! measures. An aggregate that has no states of its own here runs by its definition in `expr`.
 
 use albireo_expr::aggregate::{average, variance};
 use albireo_expr::{AggregateCall, AggregateKind, Expr, Volatility, resolve};
 use albireo_sql::plan::Aggregation;
 use albireo_types::column::Layout;
-use albireo_types::{FormatSettings, KeyOrder, Kind, Numeric, Result, Type, Value};
+use albireo_types::{Kind, Numeric, Result, Type, Value};
 use arrow::compute::nullif;
 
-use super::relation::UNNAMED;
-use super::{KeyFilter, Lowering, Relation};
 use crate::data::{Column, Range, Shape, bits};
 use crate::kernel::{Compiled, Compiler, Kernel};
+use crate::operator::aggregate::exact::{Terms, exact_states};
+use crate::operator::aggregate::first::first_states;
+use crate::operator::aggregate::percentile::{Percentile, percentile_states};
 use crate::operator::aggregate::states::{self, Fold};
-use crate::operator::aggregate::{self, AggregateSpec, Kernels, Measure, Split, Subset};
+use crate::operator::aggregate::{Kernels, Measure, Split, Subset};
 
-/// A guess at what each key and measure of a group takes, in all the tables that hold it. Groups that
-/// would not fit in memory are sorted instead, since a sort can spill.
-const BYTES_PER_COLUMN: f64 = 64.0;
+pub struct Planned {
+    pub kernels: Kernels,
+    pub key_shapes: Vec<Shape>,
+    /// Each call's result, from the operator's columns.
+    pub results: Vec<Compiled>,
+    pub can_merge: bool,
+}
 
-impl<'a> Lowering<'a, '_> {
-    pub(super) fn aggregate(
-        &mut self,
-        plan: &'a Aggregation,
-        groups: f64,
-        filters: &[KeyFilter],
-    ) -> Result<Relation> {
-        let definitions = plan.groups.iter().filter(|_| plan.grouping_sets.is_none());
-        let filters = KeyFilter::through(filters, definitions.map(|(var, expr)| (*var, expr)));
-        let mut input = self.lower(&plan.input, &filters)?;
-        let sets = match &plan.grouping_sets {
-            Some(grouping) => grouping.sets.clone(),
-            None => vec![(0..plan.groups.len()).collect()],
-        };
-        let rows = plan.input.rows.min(input.most_rows as f64);
-        let mut planner = Planner {
-            settings: Arc::new(self.host.environment().format().clone()),
-            compiler: self.compiler(&input, &plan.input),
-            first_column: plan.groups.len(),
-            rows,
-            most_rows: input.most_rows.min(i64::MAX as u64),
-            has_empty_set: sets.iter().any(Vec::is_empty),
-            splits: Vec::new(),
-            measures: Vec::new(),
-            can_merge: true,
-        };
-        let keys = planner
-            .compiler
-            .compile_all(plan.groups.iter().map(|(_, expr)| expr))?;
-        let mut columns = Vec::new();
-        for (var, call) in &plan.aggregates {
-            columns.push((*var, planner.call(call)?));
-        }
-        let Planner {
-            splits,
-            measures,
-            can_merge,
-            ..
-        } = planner;
-        // Grouping sets have no one order to be sorted in.
-        let group_bytes = BYTES_PER_COLUMN * (keys.len() + measures.len()) as f64;
-        let memory = self.host.memory();
-        let is_too_large =
-            groups.min(rows) * group_bytes > memory.limit().saturating_sub(memory.used()) as f64;
-        let mut sorted_by = None;
-        // An input in one stream may have an order, which the likes of `array_agg` would show.
-        let can_reorder = can_merge || input.streams.len() > 1;
-        if is_too_large
-            && plan.grouping_sets.is_none()
-            && !keys.is_empty()
-            && plan.groups.iter().all(|(_, key)| is_repeatable(key))
-            && can_reorder
-        {
-            let (relation, columns) =
-                self.add_sortable(input, &plan.input, plan.groups.iter().map(|(_, key)| key))?;
-            let sort_keys = columns
-                .iter()
-                .map(|&column| (column, KeyOrder::ASCENDING))
-                .collect();
-            input = self.sort_into_streams(relation, sort_keys, columns.len(), rows)?;
-            sorted_by = Some(columns);
-        } else if !can_merge {
-            input = input.in_one_stream(self.runtime)?;
-        }
-        let most_rows = sets
-            .iter()
-            .map(|set| if set.is_empty() { 1 } else { input.most_rows })
-            .fold(0, u64::saturating_add);
-        let spec = AggregateSpec {
-            key_shapes: keys.iter().map(|key| key.shape).collect(),
-            sets,
-            numbered: plan.grouping_sets.is_some(),
-            kernels: Kernels {
-                keys: keys.into_iter().map(|key| key.kernel).collect(),
-                splits: splits.into_iter().map(|(_, split)| split).collect(),
-                measures: measures.into_iter().map(|(_, measure)| measure).collect(),
-            },
-            rows,
-            memory: self.host.memory().clone(),
-        };
-        let shapes = spec.output_shapes();
-        let stored = |position: usize| Compiled::input(position, shapes[position]);
-        columns.extend(
-            plan.groups
-                .iter()
-                .enumerate()
-                .map(|(position, (var, _))| (*var, stored(position))),
+/// `groups` is an estimate, and `most_rows` a certain bound on the input.
+pub fn plan_measures(
+    plan: &Aggregation,
+    mut compiler: Compiler,
+    groups: f64,
+    most_rows: u64,
+) -> Result<Planned> {
+    let input_width = compiler.input_width();
+    let mut arguments: Vec<&Expr> = Vec::new();
+    for (_, call) in plan
+        .aggregates
+        .iter()
+        .filter(|(_, call)| call.filter.is_none())
+    {
+        // Calls with the same argument mostly share a measure.
+        arguments.extend(
+            call.arguments
+                .first()
+                .filter(|argument| !arguments.contains(argument)),
         );
-        columns.extend(
-            plan.grouping_sets
-                .iter()
-                .map(|grouping| (grouping.set_number, stored(shapes.len() - 1))),
-        );
-        let result = Relation {
-            streams: match sorted_by {
-                Some(columns) => aggregate::aggregate_sorted(spec, columns, input.streams),
-                None => aggregate::aggregate(
-                    spec,
-                    input.streams,
-                    self.streams_for(groups.max(rows / 16.0).min(most_rows as f64)),
-                ),
-            },
-            columns: shapes.iter().map(|shape| (UNNAMED, *shape)).collect(),
-            most_rows,
-        };
-        Ok(result.project(columns))
     }
+    let shared = compiler.share_common_parts(&arguments)?;
+    let keys = compiler.compile_all(plan.groups.iter().map(|(_, key)| key))?;
+    let (keys, key_shapes) = keys.into_iter().map(|key| (key.kernel, key.shape)).unzip();
+    let mut sets = plan
+        .grouping_sets
+        .iter()
+        .flat_map(|grouping| &grouping.sets);
+    let mut planner = Planner {
+        compiler,
+        first_column: plan.groups.len(),
+        groups: if plan.groups.is_empty() {
+            1.0
+        } else {
+            2.0 * groups
+        },
+        most_rows: most_rows.min(i64::MAX as u64),
+        has_empty_set: plan.groups.is_empty() || sets.any(Vec::is_empty),
+        splits: Vec::new(),
+        measures: Vec::new(),
+        can_merge: true,
+    };
+    let results = plan
+        .aggregates
+        .iter()
+        .map(|(_, call)| planner.call(call))
+        .collect::<Result<_>>()?;
+    let kernels = Kernels {
+        input_width,
+        shared,
+        keys,
+        splits: planner.splits.into_iter().map(|(_, split)| split).collect(),
+        measures: planner
+            .measures
+            .into_iter()
+            .map(|(_, measure)| measure)
+            .collect(),
+    };
+    Ok(Planned {
+        kernels,
+        key_shapes,
+        results,
+        can_merge: planner.can_merge,
+    })
 }
 
 /// What a measure computes, for telling whether it exists already.
@@ -151,10 +110,10 @@ struct Operand<'e> {
 
 struct Planner<'a> {
     compiler: Compiler<'a>,
-    settings: Arc<FormatSettings>,
     /// Where the measures start in the operator's result.
     first_column: usize,
-    rows: f64,
+    /// An estimate on the high side.
+    groups: f64,
     most_rows: u64,
     /// Whether a group can have no rows at all.
     has_empty_set: bool,
@@ -171,17 +130,21 @@ impl Planner<'_> {
             None => Subset::All,
         };
         let native = match (call.function.kind, call.arguments.as_slice()) {
+            _ if call.function.ordered_set => self.percentile(subset, call)?,
             _ if !call.order_by.is_empty() => None,
             (AggregateKind::CountStar, _) => Some(self.count_rows(subset)),
             (kind, [expr]) => {
                 let operand = self.operand(subset, expr, call.distinct)?;
                 match kind {
                     AggregateKind::Count => Some(self.count(&operand)),
-                    AggregateKind::Sum => self.sum(&operand, call.ty)?,
-                    AggregateKind::Avg => self.average(&operand)?,
-                    AggregateKind::Min | AggregateKind::AnyValue => {
-                        self.extreme(Fold::Min, operand)
-                    }
+                    AggregateKind::Sum => self
+                        .sum(&operand, call.ty)?
+                        .or_else(|| self.exact(operand, false)),
+                    AggregateKind::Avg => self
+                        .average(&operand)?
+                        .or_else(|| self.exact(operand, true)),
+                    AggregateKind::AnyValue => Some(self.any_value(operand)),
+                    AggregateKind::Min => self.extreme(Fold::Min, operand),
                     AggregateKind::Max => self.extreme(Fold::Max, operand),
                     AggregateKind::VarSamp
                     | AggregateKind::VarPop
@@ -257,7 +220,8 @@ impl Planner<'_> {
             states = states::distinct_states(
                 states,
                 operand.compiled.shape.with_nulls(false),
-                self.rows,
+                self.compiler.rows,
+                self.groups,
             );
         }
         let identity = Identity {
@@ -475,6 +439,43 @@ impl Planner<'_> {
         Ok(Some(operands.zip(shapes).collect()))
     }
 
+    /// A sum or average of numerics of any size and scale.
+    fn exact(&mut self, operand: Operand, averages: bool) -> Option<Compiled> {
+        if operand.distinct || !operand.compiled.shape.ty.is(Kind::Numeric) {
+            return None;
+        }
+        let (terms, arguments) = match operand.compiled.kernel {
+            Kernel::Quotient(quotient) => {
+                let [dividend, divisor] = quotient.operands;
+                (
+                    Terms::Quotients(dividend.shape.scale()?, divisor.shape.scale()?),
+                    vec![dividend.kernel, divisor.kernel],
+                )
+            }
+            numbers => (Terms::Numbers, vec![numbers]),
+        };
+        let measure = Measure {
+            subset: operand.subset,
+            arguments,
+            skips_nulls: false,
+            states: exact_states(terms, averages),
+            shape: Shape::of_type(Type::NUMERIC),
+        };
+        Some(self.add(None, measure))
+    }
+
+    fn any_value(&mut self, operand: Operand) -> Compiled {
+        let Compiled { kernel, shape } = operand.compiled;
+        let measure = Measure {
+            subset: operand.subset,
+            arguments: vec![kernel],
+            skips_nulls: true,
+            states: first_states(shape),
+            shape: shape.with_nulls(true),
+        };
+        self.add(None, measure)
+    }
+
     fn extreme(&mut self, fold: Fold, operand: Operand) -> Option<Compiled> {
         let values = operand.compiled.shape;
         let shape = match values.layout {
@@ -499,17 +500,48 @@ impl Planner<'_> {
         ))
     }
 
+    fn percentile(&mut self, subset: Subset, call: &AggregateCall) -> Result<Option<Compiled>> {
+        let ("percentile_cont" | "percentile_disc", [fraction, values], [key]) = (
+            call.function.name,
+            call.arguments.as_slice(),
+            call.order_by.as_slice(),
+        ) else {
+            return Ok(None);
+        };
+        let Some(Value::Float(fraction @ 0.0..=1.0)) = self.compiler.try_constant(fraction) else {
+            return Ok(None);
+        };
+        let values = self.compiler.compile(values)?;
+        let layout = match values.shape.layout {
+            Layout::Int16 | Layout::Int32 => Layout::Int64,
+            layout @ (Layout::Int64 | Layout::Decimal64 { .. } | Layout::Float64) => layout,
+            _ => return Ok(None),
+        };
+        let percentile = Percentile {
+            fraction,
+            continuous: call.function.name == "percentile_cont",
+            descending: key.order.descending,
+            layout,
+        };
+        let measure = Measure {
+            subset,
+            arguments: vec![values.kernel],
+            skips_nulls: true,
+            states: percentile_states(percentile),
+            shape: Shape {
+                layout,
+                nullable: true,
+                ..values.shape
+            },
+        };
+        Ok(Some(self.add(None, measure)))
+    }
+
     fn general(&mut self, subset: Subset, call: &AggregateCall) -> Result<Compiled> {
-        use AggregateKind::{AnyValue, BoolAnd, BoolOr, Max, Min, Sum};
+        use AggregateKind::{BoolAnd, BoolOr, Max, Min, Sum};
         let takes_own_results = match call.function.kind {
-            Min | Max | BoolAnd | BoolOr | AnyValue => true,
-            Sum => {
-                !call.distinct
-                    && call
-                        .arguments
-                        .iter()
-                        .all(|argument| argument.ty().kind == call.ty.kind)
-            }
+            Min | Max | BoolAnd | BoolOr => true,
+            Sum => !call.distinct && call.arguments[0].ty().kind == call.ty.kind,
             _ => false,
         };
         self.can_merge &= takes_own_results && call.order_by.is_empty();
@@ -519,14 +551,14 @@ impl Planner<'_> {
             subset,
             arguments: inputs.into_iter().map(|input| input.kernel).collect(),
             skips_nulls: false,
-            states: states::general_states(call.clone(), types, self.settings.clone()),
+            states: states::general_states(call.clone(), types, self.compiler.settings.clone()),
             shape: Shape::of_type(call.ty),
         };
         Ok(self.add(None, measure))
     }
 }
 
-fn is_repeatable(expr: &Expr) -> bool {
+pub fn is_repeatable(expr: &Expr) -> bool {
     expr.volatility() != Volatility::Volatile
 }
 
