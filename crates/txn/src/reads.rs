@@ -1,5 +1,7 @@
 //! What a SERIALIZABLE transaction has read.
 
+use std::collections::BTreeSet;
+
 use albireo_shard::Spans;
 use albireo_storage::{KeyRange, Keyspace};
 
@@ -33,6 +35,15 @@ impl ReadSet {
             self.bytes = measure(&spans).min(MAX_BYTES / 2);
             self.ranges = spans.into_ranges();
         }
+    }
+
+    pub fn covers(&self, space: Keyspace, key: &[u8]) -> bool {
+        let mut ranges = self.ranges.iter();
+        ranges.any(|(read, range)| *read == space && range.contains(key))
+    }
+
+    pub fn keyspaces(&self) -> BTreeSet<Keyspace> {
+        self.ranges.iter().map(|(space, _)| *space).collect()
     }
 
     pub fn into_spans(self) -> Spans {

@@ -161,6 +161,23 @@ impl Transaction {
         !self.buffer.is_empty()
     }
 
+    /// Whether a SERIALIZABLE transaction has looked at this key, present or not.
+    pub fn has_read(&self, space: Keyspace, key: &[u8]) -> bool {
+        self.reads.covers(space, key)
+    }
+
+    /// Dropping or replacing a keyspace changes none of its keys, so SERIALIZABLE would miss it. This names, for each
+    /// keyspace read so far, the key in `catalog` whose change says so, and counts that key as read too.
+    pub fn track_drops<K: AsRef<[u8]>>(
+        &mut self,
+        catalog: Keyspace,
+        drop_key: impl Fn(Keyspace) -> K,
+    ) {
+        for space in self.reads.keyspaces() {
+            self.reads.add_key(catalog, drop_key(space).as_ref());
+        }
+    }
+
     fn next_step(&mut self) -> u64 {
         self.step += 1;
         self.step

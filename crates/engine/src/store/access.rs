@@ -13,6 +13,7 @@ use albireo_types::{ColumnId, Error, Oid, Result, SqlState};
 use bytes::Bytes;
 
 use super::row_space;
+use crate::catalog::{Key, SPACE};
 use crate::fiber;
 use crate::interrupt::Watchdog;
 
@@ -48,7 +49,9 @@ impl Access {
 
     /// Not interruptible: a client must learn the outcome.
     pub fn commit(self) -> Result<()> {
-        fiber::wait(self.transaction.into_inner().commit())
+        let mut transaction = self.transaction.into_inner();
+        transaction.track_drops(SPACE, |space| Key::Dropped(space.storage).bytes());
+        fiber::wait(transaction.commit())
     }
 
     pub fn start_statement(&self) -> Result<ReadView> {
