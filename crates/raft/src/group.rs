@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use albireo_types::{Error, NodeId, Result, SqlState};
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
-use openraft::errors::ClientWriteError;
+use openraft::errors::{ClientWriteError, Fatal};
 use openraft::raft::ClientWriteResult;
 use openraft::raft::responder::Responder;
 use serde::{Deserialize, Serialize};
@@ -166,9 +166,11 @@ impl Group {
         // These metrics change only with the leader or the membership, not with every commit.
         let mut changes = self.0.raft.server_metrics();
         while changes.changed().await.is_ok() {}
-        match self.0.raft.is_initialized().await {
-            Ok(_) | Err(openraft::errors::Fatal::Stopped) => None,
-            Err(fatal) => Some(Error::new(
+        let state = self.0.raft.metrics().borrow_watched().running_state.clone();
+        // A core that ends without reporting a cause has panicked.
+        match state.err().unwrap_or(Fatal::Panicked) {
+            Fatal::Stopped => None,
+            fatal => Some(Error::new(
                 SqlState::IO_ERROR,
                 format!("{} stopped: {fatal}", self.id()),
             )),
