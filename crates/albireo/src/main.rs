@@ -6,7 +6,6 @@ mod node;
 mod settings;
 
 use std::io::IsTerminal;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -25,18 +24,22 @@ enum Command {
     Start(Options),
 }
 
-fn main() -> ExitCode {
+fn main() {
     let Command::Start(options) = Command::parse();
-    let Err(error) = start(options) else {
-        return ExitCode::SUCCESS;
-    };
+    let result = start(options).inspect_err(report);
+    // An ordinary exit would run RocksDB's static destructors beside threads that still use it, and
+    // abort. Nothing needs them: the log and the flushed state are on disk, and no output is buffered.
+    // SAFETY: `_exit` only ends the process.
+    unsafe { libc::_exit(result.is_err().into()) }
+}
+
+fn report(error: &anyhow::Error) {
     eprintln!("albireo: {error:#}");
     if let Some(error) = error.downcast_ref::<albireo_types::Error>() {
         for sentence in [&error.detail, &error.hint].into_iter().flatten() {
             eprintln!("{sentence}");
         }
     }
-    ExitCode::FAILURE
 }
 
 fn start(options: Options) -> Result<()> {

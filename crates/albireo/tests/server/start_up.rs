@@ -268,3 +268,15 @@ fn a_signal_ends_every_session_and_keeps_what_was_committed() {
         assert_eq!(replies[1], format!("Row {}", round + 1));
     }
 }
+
+#[test]
+fn stopping_right_after_writes_is_clean_and_quiet() {
+    let mut node = Node::start();
+    for round in 0..8 {
+        let sql = format!("CREATE TABLE t{round} AS SELECT generate_series(1, 2000) AS a");
+        assert_eq!(RawClient::connect(&node).query(&sql)[0], "SELECT 2000");
+        assert_eq!(node.stop(Signal::TERM).code(), Some(0));
+        node.restart();
+    }
+    assert!(!node.log().contains("ERROR"));
+}
