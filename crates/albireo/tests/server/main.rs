@@ -1,9 +1,11 @@
 //! Tests of a real node, through its sockets. They share one binary, so that it is linked once.
 
 mod bad_input;
+mod concurrency;
 mod crashes;
 mod differential;
 mod protocol;
+mod sessions;
 mod sql_files;
 mod start_up;
 mod support;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use albireo_schema::{Column, Index, Table};
-use albireo_txn::Entries;
+use albireo_txn::{Change, Entries, Isolation};
 use albireo_types::key::{self, KeyOrder};
 use albireo_types::{Error, FormatSettings, Result, SqlState, Type, Value, row, text};
 use itertools::Itertools;
@@ -207,9 +207,37 @@ impl<'a> TableWriter<'a> {
 
     fn store(&self, index: &Index, entries: &Entries) -> Result<Option<usize>> {
         let space = index_space(self.table, index);
-        self.context
-            .access
-            .insert(space, entries, index.is_unique())
+        let access = &self.context.access;
+        let duplicate = access.insert(space, entries, index.is_unique())?;
+        if let Some(position) = duplicate
+            && self.context.isolation == Isolation::Serializable
+        {
+            self.require_not_seen_absent(index, entries.key(position))?;
+        }
+        Ok(duplicate)
+    }
+
+    /// A transaction that looked for a key, and then finds it taken, could not have run alone. Clients
+    /// retry on the error for that, and not on a unique violation.
+    fn require_not_seen_absent(&self, index: &Index, key: &[u8]) -> Result<()> {
+        let Context { access, view, .. } = self.context;
+        let space = index_space(self.table, index);
+        let Some(entry) = access.get(&access.latest_view()?, space, key)? else {
+            return Ok(());
+        };
+        let row_key = if index.is_primary() { key } else { &entry };
+        let looked = access.transaction().has_read(space, key)
+            || access
+                .transaction()
+                .has_read(row_space(self.table), row_key);
+        // The statement's own rows are missing from its view too, but those are not new commits.
+        if !looked || access.lock(&view.untracked(), space, key)?.change != Change::ByOthers {
+            return Ok(());
+        }
+        Err(Error::new(
+            SqlState::SERIALIZATION_FAILURE,
+            "could not serialize access due to read/write dependencies among transactions",
+        ))
     }
 
     fn delete_entry(&mut self, index: &Index, row_key: &[u8], old: &[Value]) -> Result<()> {

@@ -16,6 +16,8 @@ pub(super) const VIEWS: &[Definition] = &[
             ("id", Type::INT8),
             ("peer_address", Type::TEXT),
             ("zone", Type::TEXT),
+            ("memory_used", Type::INT8),
+            ("lock_waiters", Type::INT8),
         ],
         rows: nodes,
     },
@@ -57,10 +59,25 @@ pub(super) const VIEWS: &[Definition] = &[
 ];
 
 fn nodes(context: &Context) -> Vec<Row> {
-    let nodes = context.engine().database.nodes().into_iter();
-    nodes
-        .map(|node| vec![count(node.id.0), node.peer_address.into(), node.zone.into()])
-        .collect()
+    let database = &context.engine().database;
+    let rows = database.nodes().into_iter().map(|node| {
+        let is_this_node = node.id == database.master().node_id();
+        let local = |number: usize| {
+            if is_this_node {
+                count(number)
+            } else {
+                Value::Null
+            }
+        };
+        vec![
+            count(node.id.0),
+            node.peer_address.into(),
+            node.zone.into(),
+            local(database.memory().used()),
+            local(database.lock_waiters()),
+        ]
+    });
+    rows.collect()
 }
 
 fn shards(context: &Context) -> Vec<Row> {

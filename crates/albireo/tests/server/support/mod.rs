@@ -201,3 +201,12 @@ pub fn state<T>(result: Result<T, tokio_postgres::Error>) -> String {
         .unwrap_or_else(|| panic!("no SQLSTATE in {error:?}"));
     code.code().to_owned()
 }
+
+/// Repeats a query until it gives one row that says true.
+pub async fn until(client: &Client, condition: &str) {
+    let deadline = Instant::now() + PATIENCE;
+    while rows(client, condition).await != ["t"] {
+        assert!(Instant::now() < deadline, "never true: {condition}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}

@@ -241,6 +241,58 @@ pub(super) static DEFINITIONS: &[Definition] = &[
     ),
 ];
 
+/// Parts of the names of PostgreSQL's settings that tune machinery which we do not have, or that choose
+/// behaviour which we lack.
+const FOREIGN_PREFIXES: &[&str] = &[
+    "array_nulls",
+    "autovacuum",
+    "backslash_",
+    "commit_",
+    "constraint_",
+    "cursor_",
+    "deadlock_",
+    "debug_",
+    "default_",
+    "effective_",
+    "enable_",
+    "geqo",
+    "gin_",
+    "hash_mem",
+    "idle_",
+    "jit",
+    "lc_",
+    "log_",
+    "maintenance_",
+    "max_",
+    "min_parallel_",
+    "parallel_",
+    "password_",
+    "plan_cache_",
+    "quote_all_",
+    "role",
+    "session_",
+    "shared_",
+    "ssl",
+    "synchronize_",
+    "tcp_",
+    "temp_",
+    "track_",
+    "transaction_",
+    "transform_",
+    "vacuum_",
+    "wal_",
+    "xml",
+];
+const FOREIGN_SUFFIXES: &[&str] = &["_cost", "_collapse_limit", "work_mem"];
+
+pub(super) fn is_only_in_postgresql(name: &str) -> bool {
+    !name.contains('.')
+        && (FOREIGN_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
+            || FOREIGN_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)))
+}
+
 impl Definition {
     pub fn find(name: &str) -> Option<&'static Self> {
         DEFINITIONS

@@ -15,7 +15,7 @@ use albireo_types::{Error, FormatSettings, Oid, Result, SqlState};
 
 pub(crate) use self::definitions::SERVER_VERSION;
 pub(super) use self::definitions::isolation_name;
-use self::definitions::{DEFINITIONS, Definition};
+use self::definitions::{DEFINITIONS, Definition, is_only_in_postgresql};
 use crate::client::Severity;
 
 #[derive(Clone)]
@@ -227,6 +227,9 @@ pub(super) fn join_values(name: &str, values: &[String]) -> Result<String> {
 }
 
 fn unrecognized(name: &str) -> Error {
+    if is_only_in_postgresql(&name.to_ascii_lowercase()) {
+        return Error::unsupported(format!("the setting \"{name}\""));
+    }
     Error::new(
         SqlState::UNDEFINED_OBJECT,
         format!("unrecognized configuration parameter \"{name}\""),
