@@ -75,6 +75,13 @@ pub fn function(
         ("nullif", &[left, right]) => {
             let (result, _) = comparison(CompareOp::Eq, left, right)?;
             let (first, second) = cast::comparison_types(CompareOp::Eq, left, right)?;
+            if result == left.unmodified() && first != left {
+                return Ok(Resolved {
+                    function: &overloads[1],
+                    arguments: vec![left, second],
+                    result: left,
+                });
+            }
             let relabelled = result != first.unmodified() && cast::keeps_value(first, result);
             (vec![first, second], if relabelled { result } else { first })
         }

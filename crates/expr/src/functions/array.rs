@@ -115,7 +115,11 @@ fn building(registry: &mut Registry) {
     });
     registry.add::<(Option<AnyElement>, Option<Int4Array>), Result<AnyArray>>(
         "array_fill",
-        |_, (value, lengths)| fill(value, lengths),
+        |_, (value, lengths)| fill(value, &integers(lengths)?, None),
+    );
+    registry.add::<(Option<AnyElement>, Option<Int4Array>, Option<Int4Array>), Result<AnyArray>>(
+        "array_fill",
+        |_, (value, lengths, bounds)| fill(value, &integers(lengths)?, Some(&integers(bounds)?)),
     );
     registry.add::<(AnyArray, Int4), Result<AnyArray>>("trim_array", |_, (array, count)| {
         trim(array, count)
@@ -134,6 +138,20 @@ fn building(registry: &mut Registry) {
 }
 
 fn searching(registry: &mut Registry) {
+    registry.add::<(AnyCompatible, List), Result<Int4>>(
+        "width_bucket",
+        |_, (operand, thresholds)| {
+            if thresholds.dimensions.len() > 1 {
+                return Err(subscript_error("thresholds must be one-dimensional array"));
+            }
+            if thresholds.elements.iter().any(Value::is_null) {
+                return Err(null_not_allowed("thresholds array must not contain NULLs"));
+            }
+            Ok(thresholds
+                .elements
+                .partition_point(|threshold| threshold <= operand) as i32)
+        },
+    );
     registry.add::<(AnyArray, AnyArray), Bool>("@>", |_, (outer, inner)| {
         inner.elements.iter().all(member_of(outer))
     });
@@ -324,21 +342,33 @@ fn concatenate(left: &Array, right: &Array) -> Result<Array> {
     Array::with_dimensions(dimensions, [&left.elements[..], &right.elements].concat())
 }
 
-fn fill(value: Option<&Value>, lengths: Option<&Array>) -> Result<Array> {
-    let lengths = lengths
+/// The lengths or the lower bounds that `array_fill` is given.
+fn integers(array: Option<&Array>) -> Result<Vec<i32>> {
+    let array = array
         .ok_or_else(|| null_not_allowed("dimension array or low bound array cannot be null"))?;
-    if lengths.dimensions.len() > 1 {
+    if array.dimensions.len() > 1 {
         return Err(subscript_error("wrong number of array subscripts"));
     }
-    let dimensions = lengths.elements.iter().map(|length| {
-        Some(Dimension {
-            lower: 1,
-            length: length.as_int()? as i32,
-        })
-    });
-    let dimensions: Option<Dimensions> = dimensions.collect();
-    let dimensions =
-        dimensions.ok_or_else(|| null_not_allowed("dimension values cannot be null"))?;
+    let integers = array
+        .elements
+        .iter()
+        .map(|element| Some(element.as_int()? as i32));
+    let integers: Option<Vec<i32>> = integers.collect();
+    integers.ok_or_else(|| null_not_allowed("dimension values cannot be null"))
+}
+
+fn fill(value: Option<&Value>, lengths: &[i32], bounds: Option<&[i32]>) -> Result<Array> {
+    if bounds.is_some_and(|bounds| bounds.len() != lengths.len()) {
+        return Err(subscript_error("wrong number of array subscripts"));
+    }
+    let dimensions = lengths
+        .iter()
+        .enumerate()
+        .map(|(position, &length)| Dimension {
+            lower: bounds.map_or(1, |bounds| bounds[position]),
+            length,
+        });
+    let dimensions: Dimensions = dimensions.collect();
     let count = Array::count_elements(&dimensions)?;
     check_length(count)?;
     // The copies share their storage here, but not once they are stored or sent.

@@ -56,11 +56,25 @@ pub fn register(registry: &mut Registry) {
     });
     registry.add::<Bytea, Bytea>("reverse", |_, bytes| bytes.iter().rev().copied().collect());
     registry.add::<(Bytea, Int4), Result<Int4>>("get_byte", |_, (bytes, index)| {
-        Ok(bytes[checked_index(bytes, index)?].into())
+        Ok(bytes[checked_index(bytes.len(), index.into())?].into())
     });
     registry.add::<(Bytea, Int4, Int4), Result<Bytea>>("set_byte", |_, (bytes, index, byte)| {
         let mut changed = bytes.to_vec();
-        changed[checked_index(bytes, index)?] = byte as u8;
+        changed[checked_index(bytes.len(), index.into())?] = byte as u8;
+        Ok(changed.into())
+    });
+    registry.add::<(Bytea, Int8), Result<Int4>>("get_bit", |_, (bytes, index)| {
+        let index = checked_index(bytes.len() * 8, index)?;
+        Ok(i32::from((bytes[index / 8] >> (index % 8)) & 1))
+    });
+    registry.add::<(Bytea, Int8, Int4), Result<Bytea>>("set_bit", |_, (bytes, index, bit)| {
+        let index = checked_index(bytes.len() * 8, index)?;
+        let mut changed = bytes.to_vec();
+        match bit {
+            0 => changed[index / 8] &= !(1 << (index % 8)),
+            1 => changed[index / 8] |= 1 << (index % 8),
+            _ => return Err(invalid_parameter("new bit must be 0 or 1")),
+        }
         Ok(changed.into())
     });
 
@@ -113,12 +127,10 @@ fn overlay(bytes: &[u8], new: &[u8], start: i32, count: i32) -> Result<Cow<'stat
     join(&[take(bytes, kept), new, skip(bytes, skipped)])
 }
 
-fn checked_index(bytes: &[u8], index: i32) -> Result<usize> {
-    let valid = usize::try_from(index)
-        .ok()
-        .filter(|&index| index < bytes.len());
+fn checked_index(length: usize, index: i64) -> Result<usize> {
+    let valid = usize::try_from(index).ok().filter(|&index| index < length);
     valid.ok_or_else(|| {
-        let last = bytes.len() as i64 - 1;
+        let last = length as i64 - 1;
         let message = format!("index {index} out of valid range, 0..{last}");
         Error::new(SqlState::ARRAY_SUBSCRIPT_ERROR, message)
     })

@@ -2,9 +2,9 @@
 
 use albireo_types::{Type, Value};
 
-use crate::Builtin;
 use crate::registry::Parameter::{Any, Compatible, Exact};
 use crate::registry::Registry;
+use crate::{Builtin, cast};
 
 pub fn register(registry: &mut Registry) {
     registry
@@ -17,6 +17,19 @@ pub fn register(registry: &mut Registry) {
         })
         .op(Builtin::NullIf)
         .infallible();
+    // Where the comparison converts the first argument, but the result keeps its type.
+    let times = [Exact(Type::DATE), Exact(Type::TIMESTAMPTZ)];
+    registry
+        .add_untyped("nullif", &times, times[0], |call, values| {
+            let (from, to) = (call.argument_type(0), call.argument_type(1).unmodified());
+            let compared = cast::apply(values[0].clone(), from, to, false, call.environment)?;
+            Ok(if &compared == values[1] {
+                Value::Null
+            } else {
+                values[0].clone()
+            })
+        })
+        .stable();
     // Among equal values, such as 1.0 and 1.00, the first wins.
     registry
         .add_untyped("greatest", &[Compatible], Compatible, |_, values| {

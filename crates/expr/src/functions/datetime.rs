@@ -3,7 +3,7 @@
 use albireo_types::datetime::{
     MICROS_PER_DAY, MICROS_PER_HOUR, MICROS_PER_MINUTE, MICROS_PER_SECOND,
 };
-use albireo_types::{Date, Error, Interval, Result, SqlState, TimeZone, Timestamp, Value};
+use albireo_types::{Date, Error, Interval, Kind, Result, SqlState, TimeZone, Timestamp, Value};
 
 use super::invalid_parameter;
 use crate::Builtin::{Add, Divide, Multiply, Negate, Subtract};
@@ -91,6 +91,24 @@ fn timestamps(registry: &mut Registry) {
         .op(Subtract)
         .stable();
     registry
+        .add::<(TimestampTz, Interval), Zoned>("date_add", |call, (time, span)| {
+            time.add_interval_in(span, call.zone())
+        })
+        .stable();
+    registry
+        .add::<(TimestampTz, Interval), Zoned>("date_subtract", |call, (time, span)| {
+            time.add_interval_in(span.checked_neg()?, call.zone())
+        })
+        .stable();
+    registry.add::<(TimestampTz, Interval, Prepared<TimeZone>), Zoned>(
+        "date_add",
+        |_, (time, span, zone)| time.add_interval_in(span, &zone),
+    );
+    registry.add::<(TimestampTz, Interval, Prepared<TimeZone>), Zoned>(
+        "date_subtract",
+        |_, (time, span, zone)| time.add_interval_in(span.checked_neg()?, &zone),
+    );
+    registry
         .add::<(Timestamp, Timestamp), Result<Interval>>("age", |_, (end, start)| end.age(start));
     registry
         .add::<(TimestampTz, TimestampTz), Result<Interval>>("age", |call, (end, start)| {
@@ -116,8 +134,27 @@ fn in_any_zone<T: for<'a> Argument<Native<'a> = Timestamp>>(registry: &mut Regis
     registry.add::<T, Bool>("isfinite", |_, time| time.is_finite());
     registry.add::<(Option<T>, Option<T>, Option<T>, Option<T>), Option<Bool>>(
         "overlaps",
-        |_, (a, b, c, d)| overlaps(period(a, b)?, period(c, d)?),
+        |_, (a, b, c, d)| overlaps(period(a, b), period(c, d)),
     );
+    type Length = Option<Interval>;
+    type Checked = Result<Option<Bool>>;
+    registry
+        .add::<(Option<T>, Length, Option<T>, Length), Checked>("overlaps", |call, (a, b, c, d)| {
+            Ok(overlaps(lasting(call, a, b)?, lasting(call, c, d)?))
+        })
+        .stable();
+    registry
+        .add::<(Option<T>, Length, Option<T>, Option<T>), Checked>(
+            "overlaps",
+            |call, (a, b, c, d)| Ok(overlaps(lasting(call, a, b)?, period(c, d))),
+        )
+        .stable();
+    registry
+        .add::<(Option<T>, Option<T>, Option<T>, Length), Checked>(
+            "overlaps",
+            |call, (a, b, c, d)| Ok(overlaps(period(a, b), lasting(call, c, d)?)),
+        )
+        .stable();
 }
 
 fn intervals(registry: &mut Registry) {
@@ -356,7 +393,22 @@ fn period(first: Option<Timestamp>, second: Option<Timestamp>) -> Option<Period>
     }
 }
 
-fn overlaps(first: Period, second: Period) -> Option<bool> {
+fn lasting(
+    call: &Call,
+    start: Option<Timestamp>,
+    length: Option<Interval>,
+) -> Result<Option<Period>> {
+    let end = start
+        .zip(length)
+        .map(|(start, length)| match call.argument_type(0).kind {
+            Kind::TimestampTz => start.add_interval_in(length, call.zone()),
+            _ => start.add_interval(length),
+        });
+    Ok(period(start, end.transpose()?))
+}
+
+fn overlaps(first: Option<Period>, second: Option<Period>) -> Option<bool> {
+    let (first, second) = (first?, second?);
     let (earlier, later) = if first.0 <= second.0 {
         (first, second)
     } else {

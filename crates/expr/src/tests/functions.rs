@@ -60,6 +60,8 @@ fn strings() {
         ("~~", "ab  ::bpchar;ab", "f"),
         ("~~", "ab;a\\", "22025"),
         ("~~*", "ABC;a_c", "t"),
+        ("set_bit", "\\x0000::bytea;9;1", "\\x0002"),
+        ("get_bit", "\\x02::bytea;1", "1"),
         ("encode", "\\xdeadbeef::bytea;base64", "3q2+7w=="),
     ]);
     assert_eq!(like_prefix("a\\%b_c"), ("a%b".to_owned(), false));
@@ -130,6 +132,22 @@ fn dates_and_times() {
             "Asia/Kolkata;2024-01-01 00:00+00::timestamptz",
             "2024-01-01 05:30:00",
         ),
+        (
+            "nullif",
+            "2020-01-01::date;2020-01-02::timestamp",
+            "2020-01-01",
+        ),
+        ("nullif", "2020-01-01::date;2020-01-01::timestamptz", "NULL"),
+        (
+            "overlaps",
+            "2020-01-01::date;1 mon::interval;2020-01-15::date;1 day::interval",
+            "t",
+        ),
+        (
+            "date_add",
+            "2024-03-09 12:00::timestamptz;1 day;UTC",
+            "2024-03-10 13:00:00-04",
+        ),
         ("make_date", "2023;2;29", "22008"),
         ("make_interval", "1;0;1", "1 year 7 days"),
     ]);
@@ -163,6 +181,8 @@ fn arrays() {
         ("||", "NULL::_int4;1", "{1}"),
         ("||", "{{1,2}}::_int4;{3,4}::_int4", "{{1,2},{3,4}}"),
         ("@>", "{1,NULL}::_int4;{NULL}", "f"),
+        ("array_fill", "1;{2};{5}", "[5:6]={1,1}"),
+        ("width_bucket", "5;{1,4,9}::_int4", "2"),
         ("array_position", "[0:1]={7,NULL}::_int4;NULL", "1"),
         ("array_to_string", "{1,NULL,3}::_int4;-;?", "1-?-3"),
         ("string_to_array", "a,,b;,;", "{a,NULL,b}"),
