@@ -169,7 +169,7 @@ pub enum Ddl {
         tables: Vec<Arc<Table>>,
         restart_identity: bool,
     },
-    /// `ALTER TABLE IF EXISTS` of a table that does not.
+    /// What `IF EXISTS` or `IF NOT EXISTS` leaves of a statement about one table.
     Skip {
         tag: &'static str,
         notice: String,

@@ -214,18 +214,31 @@ impl Binder<'_> {
             .map(|(expr, _)| expr.clone())
             .collect();
         let arguments = self.convert_all(arguments, &resolved.arguments)?;
-        let order_by = self.each(call.order_by.iter().enumerate(), |binder, (position, item)| {
-            if call.within_group {
-                let (expr, _) = binder.duplicate(&(arguments[call.arguments.len() + position].clone(), at))?;
-                return Ok(SortKey { expr, order: key_order(item) });
-            }
-            let key = binder.sort_key(item)?;
-            let repeats_argument = call.arguments.contains(&item.expr) || written.contains(&key.expr);
-            if call.distinct && !repeats_argument {
-                bail!(INVALID_COLUMN_REFERENCE, item.expr.start(), "in an aggregate with DISTINCT, ORDER BY expressions must appear in argument list");
-            }
-            Ok(key)
-        })?;
+        let order_by = self.each(
+            call.order_by.iter().enumerate(),
+            |binder, (position, item)| {
+                if call.within_group {
+                    let (expr, _) = binder
+                        .duplicate(&(arguments[call.arguments.len() + position].clone(), at))?;
+                    return Ok(SortKey {
+                        expr,
+                        order: key_order(item),
+                    });
+                }
+                let key = binder.sort_key(item)?;
+                let repeats_argument =
+                    call.arguments.contains(&item.expr) || written.contains(&key.expr);
+                if call.distinct && !repeats_argument {
+                    bail!(
+                        INVALID_COLUMN_REFERENCE,
+                        item.expr.start(),
+                        "in an aggregate with DISTINCT, ORDER BY expressions must appear \
+                     in argument list"
+                    );
+                }
+                Ok(key)
+            },
+        )?;
         let filter = self.call_filter(call)?;
         Ok(AggregateCall {
             function: resolved.function,

@@ -113,11 +113,13 @@ impl Binder<'_> {
     }
 
     fn convert_as(&mut self, expr: Expr, to: Type, explicit: bool) -> Result<Expr> {
+        // Only a modifier makes a written cast differ from an implied one. Otherwise they compare equal.
+        let cuts = explicit && to != to.unmodified();
         match expr {
             _ if to == Type::UNKNOWN && is_unknown(&expr) => Ok(expr),
             Expr::Const(constant) if constant.ty == Type::UNKNOWN => {
                 match constant.value.as_str() {
-                    Some(text) => self.read_literal(text, to, explicit),
+                    Some(text) => self.read_literal(text, to, cuts),
                     None => Ok(Expr::null(to)),
                 }
             }
@@ -134,10 +136,10 @@ impl Binder<'_> {
                     );
                     return Err(error.with_detail(format!("{known} versus {ty}")));
                 }
-                Ok(Expr::Param(position, known).cast(to, explicit))
+                Ok(Expr::Param(position, known).cast(to, cuts))
             }
             _ if !explicit && expr.ty().unmodified() == to => Ok(expr),
-            _ => Ok(expr.cast(to, explicit)),
+            _ => Ok(expr.cast(to, cuts)),
         }
     }
 

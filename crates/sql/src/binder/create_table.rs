@@ -13,7 +13,7 @@ use crate::parser::syntax::{
 };
 use crate::plan::Query;
 use crate::position::{Locate, bail};
-use crate::statement::{ColumnSequence, CreateTable, NewCheck, NewColumn, NewIndex};
+use crate::statement::{ColumnSequence, CreateTable, NewCheck, NewColumn, NewIndex, NewName};
 
 pub(super) enum NewConstraint {
     Index(NewIndex),
@@ -21,8 +21,11 @@ pub(super) enum NewConstraint {
 }
 
 impl Binder<'_> {
-    pub(super) fn create_table(&mut self, create: &syntax::CreateTable) -> Result<CreateTable> {
-        let name = self.new_name(&create.name)?;
+    pub(super) fn create_table(
+        &mut self,
+        name: NewName,
+        create: &syntax::CreateTable,
+    ) -> Result<CreateTable> {
         let (mut columns, constraints, query) = match &create.contents {
             TableContents::Defined {
                 columns,

@@ -208,9 +208,13 @@ impl Binder<'_> {
         let overall = Self::set_headers("UNION", [&seed, &step].into_iter())?;
         for (number, ((_, ty, at), (_, overall, _))) in (1..).zip(headers.iter().zip(overall)) {
             if *ty != overall {
-                return Err(error!(DATATYPE_MISMATCH, "recursive query \"{name}\" column {number} has type {ty} in non-recursive term but type {overall} overall")
-                    .with_hint("Cast the output of the non-recursive term to the correct type.")
-                    .at(*at));
+                return Err(error!(
+                    DATATYPE_MISMATCH,
+                    "recursive query \"{name}\" column {number} has type {ty} in non-recursive \
+                     term but type {overall} overall"
+                )
+                .with_hint("Cast the output of the non-recursive term to the correct type.")
+                .at(*at));
             }
         }
         let inputs = Box::new([

@@ -34,10 +34,23 @@ impl Binder<'_> {
                     if_not_exists: *if_not_exists,
                 })
             }
-            syntax::Ddl::CreateTable(create) => self
-                .create_table(create)
-                .map(Box::new)
-                .map(Ddl::CreateTable),
+            syntax::Ddl::CreateTable(create) => {
+                let name = self.new_name(&create.name)?;
+                if create.if_not_exists
+                    && self
+                        .catalog
+                        .relation_in(name.namespace, &name.name)
+                        .is_some()
+                {
+                    let tag = match create.contents {
+                        syntax::TableContents::Defined { .. } => "CREATE TABLE",
+                        syntax::TableContents::Query { .. } => "CREATE TABLE AS",
+                    };
+                    let notice = format!("relation \"{}\" already exists, skipping", name.name);
+                    return Ok(Ddl::Skip { tag, notice });
+                }
+                Ok(Ddl::CreateTable(Box::new(self.create_table(name, create)?)))
+            }
             syntax::Ddl::CreateIndex(create) => self.create_index(create).map_err(unlocated),
             syntax::Ddl::CreateView {
                 name,

@@ -63,12 +63,13 @@ impl Binder<'_> {
             }
             ExprKind::Prefix(symbol, input) => self.prefix(symbol, input, at),
             ExprKind::Infix(left, symbol, right) => self.infix(left, symbol, right, at),
+            // Not flattened, so that an operand can still match a key of GROUP BY.
             ExprKind::And(items) => self
                 .each(items, |binder, item| binder.condition(item, "AND"))
-                .map(Expr::and),
+                .map(Expr::And),
             ExprKind::Or(items) => self
                 .each(items, |binder, item| binder.condition(item, "OR"))
-                .map(Expr::or),
+                .map(Expr::Or),
             ExprKind::Not(input) => self.condition(input, "NOT").map(Expr::negated),
             ExprKind::Is {
                 input,

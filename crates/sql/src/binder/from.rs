@@ -477,6 +477,9 @@ impl Binder<'_> {
             let (expr, origin) = match kind {
                 JoinKind::Full => (Expr::Coalesce(both, ty), None),
                 JoinKind::Right => (both.remove(1), right_origin),
+                JoinKind::Inner if both[0].as_var().is_none() && both[1].as_var().is_some() => {
+                    (both.remove(1), right_origin)
+                }
                 _ => (both.remove(0), left_origin),
             };
             let origin = origin.filter(|_| expr.as_var().is_some());

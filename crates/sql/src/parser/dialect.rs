@@ -138,11 +138,16 @@ impl Dialect for Postgres {
     }
 
     fn is_table_factor(&self, _: &Keyword, parser: &mut Parser) -> bool {
-        keywords::can_name_function(current_word(parser))
+        let word = current_word(parser);
+        keywords::can_name_function(word) || VALUE_FUNCTIONS.contains(&word)
     }
 
     fn is_table_factor_alias(&self, explicit: bool, word: &Keyword, parser: &mut Parser) -> bool {
-        (explicit || *word != Keyword::SET) && keywords::can_name_column(current_word(parser))
+        let starts_assignments = *word == Keyword::SET
+            && !explicit
+            && matches!(parser.token(0), Token::LParen | Token::Word(_))
+            && keywords::can_name_column(parser.word(0));
+        !starts_assignments && keywords::can_name_column(current_word(parser))
     }
 
     fn supports_string_literal_column_alias(&self, _: bool) -> bool {

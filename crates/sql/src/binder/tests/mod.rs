@@ -43,7 +43,10 @@ impl Fixture {
             catalog,
             next_oid: 20_000,
         };
-        fixture.create("CREATE TABLE t (id int PRIMARY KEY, a int, b text, c varchar(5), d numeric(6,2), e date, g int[])");
+        fixture.create(
+            "CREATE TABLE t (id int PRIMARY KEY, a int, b text, c varchar(5),
+               d numeric(6,2), e date, g int[])",
+        );
         fixture.create(
             "CREATE TABLE u (id bigint PRIMARY KEY, a int DEFAULT 7 CHECK (a > 0), z text UNIQUE)",
         );

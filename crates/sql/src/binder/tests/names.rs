@@ -126,6 +126,7 @@ fn parameters_take_their_types_from_their_places() {
             "INSERT INTO t (c, d) SELECT $1, $2",
             "character varying, numeric",
         ),
+        ("SELECT $1 BETWEEN 1 AND 2.5", "integer"),
         ("UPDATE u SET a = $2 WHERE id = $1", "bigint, integer"),
     ];
     let fixture = Fixture::new();

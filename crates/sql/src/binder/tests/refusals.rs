@@ -22,7 +22,10 @@ fn other_dialects_are_syntax_errors() {
         42601 UPDATE t SET a = 1 ^LIMIT 1
         42601 CREATE TABLE x (a int ^AUTO_INCREMENT)
         42601 CREATE TABLE x (^select int)
-        ok SELECT 1 qualify, 2 AS from FROM t format
+        ok SELECT 1 qualify, 2 AS from FROM t format, u set, current_date
+        ok INSERT INTO u (WITH k AS (SELECT 1) TABLE k) RETURNING id
+        ok INSERT INTO u TABLE u
+        ok SELECT substring(b SIMILAR 'a' ESCAPE '#') FROM t
         ok SELECT a FROM t OFFSET 1 ROW FETCH NEXT (1 + 1) ROWS ONLY",
     );
 }
@@ -109,6 +112,8 @@ fn grouped_queries_read_only_groups() {
         42P20 SELECT 1 FROM t WHERE ^rank() OVER () = 1
         0A000 SELECT count(*) FROM t FOR UPDATE
         ok SELECT t.* FROM t GROUP BY id, ROLLUP (a)
+        ok SELECT a + 1.5, a BETWEEN 1 AND 2 AND true FROM t GROUP BY a::numeric, a BETWEEN 1 AND 2
+        ok SELECT z FROM t JOIN u USING (id) GROUP BY ALL id
         ok SELECT (a + 1) * 2, (SELECT max(t.id)) FROM t GROUP BY a + 1",
     );
 }

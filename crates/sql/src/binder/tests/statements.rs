@@ -67,6 +67,7 @@ fn bad_definitions_are_refused() {
         42703 CREATE TABLE x (a int) WITH (shard_by = 'hash(b)')
         22023 CREATE SEQUENCE s AS smallint START 40000
         42809 DROP VIEW t
+        ok CREATE TABLE IF NOT EXISTS t (a nope)
         42601 COPY t TO STDOUT (FORMAT csv, ^FORMAT csv)
         22023 COPY t TO STDOUT (FORMAT csv, DELIMITER '\"')",
     );

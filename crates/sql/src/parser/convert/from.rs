@@ -5,6 +5,7 @@ use sqlparser::ast;
 
 use super::Converter;
 use crate::limits::QUERY_DEPTH;
+use crate::parser::dialect::VALUE_FUNCTIONS;
 use crate::parser::syntax::{Alias, Expr, ExprKind, FromItem, Join, JoinCondition, Source};
 use crate::plan::JoinKind;
 use crate::position::Locate;
@@ -80,6 +81,9 @@ impl Converter<'_> {
                 inheritance: _,
             } => {
                 let source = match args {
+                    None if is_value_function(&name) => {
+                        self.table_function(name, Vec::new(), with_ordinality)?
+                    }
                     None => Source::Relation(self.relation_name(name)?),
                     Some(ast::TableFunctionArgs {
                         args,
@@ -163,4 +167,9 @@ impl Converter<'_> {
         )?;
         Ok(Alias { name, columns })
     }
+}
+
+fn is_value_function(name: &ast::ObjectName) -> bool {
+    matches!(name.0.as_slice(), [ast::ObjectNamePart::Identifier(word)]
+        if word.quote_style.is_none() && VALUE_FUNCTIONS.contains(&word.value.as_str()))
 }
