@@ -50,6 +50,18 @@ impl Numeric {
 
     /// The weight and the value of the first group.
     pub(super) fn leading_group(&self) -> (i64, u16) {
+        // Every division asks this of both operands, so the usual case makes no digits.
+        if let Some((mantissa, scale)) = self.as_small()
+            && let Some(log) = mantissa.unsigned_abs().checked_ilog10()
+        {
+            let magnitude = i64::from(log) - i64::from(scale);
+            let after_first = magnitude.rem_euclid(GROUP_DIGITS) as u32;
+            let group = match log.checked_sub(after_first) {
+                Some(surplus) => mantissa.unsigned_abs() / 10u64.pow(surplus),
+                None => mantissa.unsigned_abs() * 10u64.pow(after_first - log),
+            };
+            return (magnitude.div_euclid(GROUP_DIGITS), group as u16);
+        }
         self.with_digits(|digits| {
             if digits == b"0" {
                 return (0, 0);
