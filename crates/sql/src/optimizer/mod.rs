@@ -71,6 +71,7 @@ pub fn optimize(mut query: Query, context: &OptimizeContext) -> Result<Query> {
         normalized: Vec::new(),
         cte_rows: Vec::new(),
         engine: context.engine,
+        nested_attempts: 0,
     };
     optimizer.normalize(&mut root, &mut results)?;
     optimizer.implement(&mut root, &results, None)?;
@@ -101,6 +102,8 @@ struct Optimizer<'a> {
     cte_rows: Vec<(CteId, f64)>,
     /// The context's, except while a plan that reads only columns is tried.
     engine: EngineChoice,
+    /// How many attempts to decorrelate a subquery are under way, one inside the other.
+    nested_attempts: usize,
 }
 
 impl Optimizer<'_> {

@@ -92,7 +92,8 @@ pub fn rejects_nulls(condition: &Expr, is_null: &impl Fn(VarId) -> bool) -> bool
     }
 }
 
-fn becomes_null(expr: &Expr, is_null: &impl Fn(VarId) -> bool) -> bool {
+/// Whether the expression is null while all the variables that `is_null` picks are.
+pub fn becomes_null(expr: &Expr, is_null: &impl Fn(VarId) -> bool) -> bool {
     let null = |expr: &Expr| becomes_null(expr, is_null);
     match expr {
         Expr::Var(var, _) => is_null(*var),

@@ -1,9 +1,10 @@
 //! What limits how often, and on which rows, an expression may be evaluated.
 
-use albireo_expr::{Builtin, Expr, Volatility};
+use albireo_expr::{Builtin, Expr, SubqueryId, Volatility};
 use albireo_types::{Kind, Value};
 
 use super::conditions::has_row_subquery;
+use super::properties::gives_exactly_one_row;
 use crate::optimizer::Optimizer;
 use crate::plan::{Op, Plan, Subquery, SubqueryKind};
 
@@ -42,6 +43,28 @@ impl Optimizer<'_> {
         })
     }
 
+    /// Looks into the plan's subqueries too.
+    pub(in crate::optimizer) fn plan_may_raise(&self, plan: &Plan) -> bool {
+        plan.any(&mut |plan| self.operator_may_raise(plan))
+    }
+
+    pub(in crate::optimizer) fn operator_may_raise(&self, plan: &Plan) -> bool {
+        let is_harmless = |id| {
+            self.query.subquery(id).is_some_and(|subquery| {
+                let fits = match &subquery.kind {
+                    SubqueryKind::Exists => true,
+                    SubqueryKind::Any { test, .. } => !may_raise(test),
+                    SubqueryKind::Scalar(_) => gives_exactly_one_row(&subquery.plan),
+                    SubqueryKind::Array(_) => false,
+                };
+                fits && !self.plan_may_raise(&subquery.plan)
+            })
+        };
+        let mut raises = false;
+        plan.for_each_expr(|expr| raises |= may_raise_unless(expr, &is_harmless));
+        raises
+    }
+
     /// Whether a condition may be tested anywhere that its variables are known. One that runs a subquery
     /// for each row stays put, where it sees the fewest rows and can become a join.
     pub(in crate::optimizer) fn is_movable(&self, condition: &Expr) -> bool {
@@ -53,6 +76,10 @@ impl Optimizer<'_> {
 /// Like `Expr::can_fail`, but leaves out the errors that need a number of a hundred thousand digits or a
 /// date after the year 290000. PostgreSQL makes no promise about those, as it reorders freely too.
 pub fn may_raise(expr: &Expr) -> bool {
+    may_raise_unless(expr, &|_| false)
+}
+
+fn may_raise_unless(expr: &Expr, is_harmless: &dyn Fn(SubqueryId) -> bool) -> bool {
     if !expr.can_fail() {
         return false;
     }
@@ -79,17 +106,13 @@ pub fn may_raise(expr: &Expr) -> bool {
             (input.ty().is(Kind::Date) && to.is(Kind::Timestamp))
                 || !albireo_expr::cast::can_fail(input.ty(), *to)
         }
-        Expr::Subquery { arguments, .. } => arguments.is_empty(),
+        Expr::Subquery { id, arguments, .. } => arguments.is_empty() || is_harmless(*id),
         Expr::Array(..) | Expr::Quantified { .. } => false,
         _ => true,
     };
-    !harmless || expr.children().into_iter().any(may_raise)
-}
-
-pub fn plan_may_raise(plan: &Plan) -> bool {
-    plan.any(&mut |plan| {
-        let mut raises = false;
-        plan.for_each_expr(|expr| raises |= may_raise(expr));
-        raises
-    })
+    !harmless
+        || expr
+            .children()
+            .into_iter()
+            .any(|child| may_raise_unless(child, is_harmless))
 }

@@ -4,4 +4,4 @@ pub mod conditions;
 mod effects;
 pub mod properties;
 
-pub use effects::{may_raise, plan_may_raise};
+pub use effects::may_raise;

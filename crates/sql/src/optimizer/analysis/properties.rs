@@ -138,20 +138,34 @@ pub fn is_unique_on(plan: &Plan, fixed: &VarSet) -> bool {
                 for condition in &join.conditions {
                     fix_equated(condition, &own, &mut known);
                 }
+                let keys = join
+                    .keys
+                    .iter()
+                    .filter(|key| !key.nulls_equal)
+                    .flat_map(|key| [&key.left, &key.right]);
+                known.extend(
+                    keys.filter_map(Expr::as_var)
+                        .filter(|var| own.contains(*var)),
+                );
                 is_unique_on(first, fixed) && is_unique_on(second, &known)
             };
-            // Trying the second order only for a plain scan keeps this linear.
-            let is_scan = matches!(join.left.op, Op::Scan(_));
+            // Trying both orders only beside a plain source keeps this from taking exponential time.
+            let is_source = |side: &Plan| matches!(side.op, Op::Scan(_) | Op::Aggregate(_));
             match join.kind {
                 JoinKind::Semi | JoinKind::Anti | JoinKind::Mark(_) => {
                     is_unique_on(&join.left, fixed)
                 }
+                JoinKind::RightSemi | JoinKind::RightAnti => is_unique_on(&join.right, fixed),
                 JoinKind::Left => leads(&join.left, &join.right),
+                JoinKind::Right => leads(&join.right, &join.left),
                 JoinKind::Inner => {
                     leads(&join.left, &join.right)
-                        || (is_scan && !join.lateral && leads(&join.right, &join.left))
+                        || (is_source(&join.left)
+                            && !join.lateral
+                            && !is_unique_on(&join.left, fixed)
+                            && leads(&join.right, &join.left))
                 }
-                _ => false,
+                JoinKind::Full => false,
             }
         }
         Op::DistinctOn { keys, .. } => keys

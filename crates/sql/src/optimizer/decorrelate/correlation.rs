@@ -4,10 +4,12 @@ use albireo_expr::{CompareOp, Expr, Frame, SortKey, VarId, WindowCall, WindowFun
 use albireo_types::Type;
 use albireo_types::key::KeyOrder;
 
+use super::Outer;
 use crate::optimizer::Optimizer;
 use crate::optimizer::analysis::conditions::{equality_both_ways, equals, has_row_subquery};
+use crate::optimizer::analysis::may_raise;
 use crate::optimizer::rewrite::{add_filter, add_projection, remove_operator, substitute, take};
-use crate::plan::{Aggregation, JoinKind, Op, Plan, SubqueryKind, VarSet, Window};
+use crate::plan::{Aggregation, Join, JoinKind, Op, Plan, SubqueryKind, VarSet, Window};
 
 /// A private copy of a subquery, to be taken apart.
 pub struct Opened {
@@ -63,6 +65,44 @@ impl Optimizer<'_> {
         })
     }
 
+    /// The subquery's rows for all outer rows, and the conditions that pick those for one. `may_reorder`
+    /// tells that PostgreSQL would make a join of it too, and so might raise the same errors.
+    pub(super) fn detach(
+        &mut self,
+        subquery: &Opened,
+        may_reorder: bool,
+        outer: &Outer,
+    ) -> Option<(Plan, Vec<Expr>)> {
+        if let Some(detached) = self.detach_conditions(subquery, may_reorder) {
+            return Some(detached);
+        }
+        let mut plan = subquery.plan.clone();
+        if self.plan_may_raise(&plan) {
+            return None;
+        }
+        let conditions = self.join_domain(&mut plan, subquery, outer, false)?;
+        self.decorrelate_again(&mut plan);
+        Some((plan, conditions))
+    }
+
+    pub(super) fn detach_conditions(
+        &mut self,
+        subquery: &Opened,
+        may_reorder: bool,
+    ) -> Option<(Plan, Vec<Expr>)> {
+        let mut plan = subquery.plan.clone();
+        let conditions = subquery.all_bound(self.pull_conditions(&mut plan, &subquery.inputs)?);
+        let is_guarded = !may_reorder || works_for_all_keys(&plan);
+        if conditions.iter().any(has_row_subquery)
+            || (is_guarded && (conditions.iter().any(may_raise) || self.plan_may_raise(&plan)))
+        {
+            return None;
+        }
+
+        self.decorrelate_again(&mut plan);
+        Some((plan, conditions))
+    }
+
     /// Takes out the conditions that read `outer`, so that they can be tested on the plan's rows
     /// instead. `None`, with the plan spoilt, if something else reads `outer` too.
     pub(super) fn pull_conditions(&mut self, plan: &mut Plan, outer: &VarSet) -> Option<Vec<Expr>> {
@@ -84,7 +124,10 @@ impl Optimizer<'_> {
             }
             Op::Join(join) if join.kind == JoinKind::Inner => {
                 pulled = self.pull(&mut join.left, outer)?;
-                pulled.extend(self.pull(&mut join.right, outer)?);
+                let right = self.pull(&mut join.right, outer)?;
+                let implied = implied_equalities(join, &pulled, &right, outer);
+                join.conditions.extend(implied);
+                pulled.extend(right);
                 Some(&mut join.conditions)
             }
             Op::Join(join) if join.kind != JoinKind::Full => {
@@ -104,7 +147,10 @@ impl Optimizer<'_> {
                 None
             }
             Op::Limit { input, .. } if input.free_vars().intersects(outer) => {
-                return self.pull_over_limit(plan, outer);
+                return self.first_rows_for_each_key(plan, |optimizer, input| {
+                    let pulled = optimizer.pull(input, outer)?;
+                    Some((inner_keys(&pulled, input, outer)?, pulled))
+                });
             }
             _ => None,
         };
@@ -114,8 +160,13 @@ impl Optimizer<'_> {
         Some(pulled)
     }
 
-    /// The first rows for one key become the first rows for each key.
-    fn pull_over_limit(&mut self, plan: &mut Plan, outer: &VarSet) -> Option<Vec<Expr>> {
+    /// Makes a `Limit` give the first rows for each value of some keys. `detach` makes its input give the
+    /// rows for all of them, and returns the keys.
+    pub(super) fn first_rows_for_each_key<T>(
+        &mut self,
+        plan: &mut Plan,
+        detach: impl FnOnce(&mut Self, &mut Plan) -> Option<(Vec<Expr>, T)>,
+    ) -> Option<T> {
         let Op::Limit {
             input,
             count: Some(count),
@@ -140,10 +191,10 @@ impl Optimizer<'_> {
             order_by = std::mem::take(keys);
             remove_operator(&mut input);
         }
-        let pulled = self
-            .pull(&mut input, outer)
-            .filter(|_| !super::is_ordered(&input))?;
-        let keys = inner_keys(&pulled, &input, outer).filter(|keys| !keys.is_empty())?;
+        if super::is_ordered(&input) {
+            return None;
+        }
+        let (keys, result) = detach(self, &mut input).filter(|(keys, _)| !keys.is_empty())?;
         if rows == 1 {
             let by_key = keys.iter().map(|key| SortKey {
                 expr: key.clone(),
@@ -180,7 +231,7 @@ impl Optimizer<'_> {
         for exprs in projections.into_iter().rev() {
             add_projection(plan, exprs);
         }
-        Some(pulled)
+        Some(result)
     }
 
     /// Lifts conditions over an aggregation by grouping on the inner side of each equality.
@@ -214,6 +265,24 @@ fn key_and_value<'a>(
 ) -> Option<(&'a Expr, &'a Expr)> {
     equality_both_ways(condition)
         .find(|(key, value)| !outer.is_read_by(key) && !inner.is_read_by(value))
+}
+
+/// Columns of the two sides that equal the same outer value equal each other. Without that, the join
+/// would lose its key along with its correlation.
+fn implied_equalities(join: &Join, left: &[Expr], right: &[Expr], outer: &VarSet) -> Vec<Expr> {
+    let mut inner = join.left.available_vars();
+    inner.add_all(&join.right.available_vars());
+    let key = |condition| {
+        key_and_value(condition, &inner, outer).filter(|(key, _)| key.as_var().is_some())
+    };
+    let implied = right.iter().filter_map(key).filter_map(|(right, value)| {
+        let (left, _) = left
+            .iter()
+            .filter_map(key)
+            .find(|(_, other)| *other == value)?;
+        Some(equals(left.clone(), right.clone()))
+    });
+    implied.collect()
 }
 
 /// What the conditions fix for one outer row. `None` unless they keep or drop all rows with equal keys.

@@ -4,14 +4,15 @@ use albireo_expr::{CompareOp, ElementTest, Expr, SubqueryId};
 use albireo_types::Type;
 
 use super::Outer;
-use super::correlation::{Opened, peel_projections, works_for_all_keys};
+use super::correlation::{Opened, peel_projections};
+use super::quantified::inequality;
 use crate::optimizer::analysis::conditions::{
     conjuncts, equality, equality_both_ways, is_not_null, is_null, join_key,
 };
+use crate::optimizer::analysis::may_raise;
 use crate::optimizer::analysis::properties::{column_var, never_null};
-use crate::optimizer::analysis::{may_raise, plan_may_raise};
 use crate::optimizer::rewrite::{
-    add_join, add_projection, aggregate, aggregate_call, remove_operator, substitute,
+    add_join, add_projection, aggregate, aggregate_call, remove_operator, substitute, take,
 };
 use crate::optimizer::{EngineChoice, Optimizer};
 use crate::plan::{JoinKind, Op, Plan, Subquery, SubqueryKind};
@@ -67,7 +68,10 @@ impl Optimizer<'_> {
         if !negated && outer.is_target() && self.look_up_key_array(call, outer).is_some() {
             return true;
         }
-        let Some(subquery) = self.open(call) else {
+        let Some(subquery) = self
+            .open(call)
+            .filter(|subquery| inequality(subquery).is_none())
+        else {
             return false;
         };
         // PostgreSQL makes a join of these too, so their conditions may meet the same rows there.
@@ -139,25 +143,27 @@ impl Optimizer<'_> {
         let is_exists = matches!(subquery.kind, SubqueryKind::Exists);
         let is_correlated = subquery.is_correlated();
         strip_to_set(&mut subquery.plan, &mut test, is_exists, is_correlated);
-        let original = is_correlated.then(|| subquery.plan.clone());
-        let correlation = self.pull_conditions(&mut subquery.plan, &subquery.inputs)?;
-        let membership = Membership {
-            correlation: subquery.all_bound(correlation),
-            test: subquery.bound(test),
-            plan: subquery.plan,
-        };
-        let is_scan = matches!(membership.plan.op, Op::Scan(_));
-        let is_grouped = works_for_all_keys(&membership.plan);
-        if !may_reorder || (is_correlated && is_grouped) {
-            let mut conditions = membership.correlation.iter().chain([&membership.test]);
-            if conditions.any(may_raise) || (is_correlated && plan_may_raise(&membership.plan)) {
-                return None;
-            }
+        let test = subquery.bound(test);
+        if !may_reorder && may_raise(&test) {
+            return None;
         }
-        let pays = match original {
+        let (plan, correlation) = match is_correlated {
+            true => self.detach(&subquery, may_reorder, outer)?,
+            false => (take(&mut subquery.plan), Vec::new()),
+        };
+        let membership = Membership {
+            plan,
+            correlation,
+            test,
+        };
+        let pays = match is_correlated.then_some(&subquery.plan) {
             // Join ordering can still choose to look each row up.
-            Some(_) if is_scan && !outer.is_target() => true,
-            Some(original) => self.join_pays(&original, true, &membership.plan, outer),
+            Some(_) if matches!(membership.plan.op, Op::Scan(_)) && !outer.is_target() => true,
+            Some(original) => {
+                let conditions =
+                    [&membership.correlation[..], conjuncts(&membership.test)].concat();
+                self.join_pays(original, true, &membership.plan, &conditions, outer)
+            }
             None if outer.is_target() => {
                 let (keys, _) = self.trial(membership.plan.clone(), None);
                 let (rows, _) = self.trial(outer.plan.clone(), None);

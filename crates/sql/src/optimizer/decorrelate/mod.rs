@@ -4,27 +4,34 @@
 //! | --- | --- |
 //! | `[NOT] EXISTS`, `[NOT] IN` as a whole condition | a semi or anti join |
 //! | the same inside an expression | a mark join |
+//! | `ANY` or `ALL` with an inequality | a comparison with a minimum or maximum |
 //! | a scalar aggregate | a left join with the aggregate, grouped by what correlates it |
 //! | any other scalar subquery | a left join with at most one row for each key |
-//! | a lateral join that only filters by the left side | a plain join |
+//! | a lateral join | a plain join |
 //!
-//! Each attempt works on a copy, so whatever does not fit stays a subplan.
+//! Where the subquery reads the outer row only in conditions, `correlation` makes those the join's.
+//! Otherwise `domain` joins the outer values into it. Each attempt works on a copy, so whatever does not
+//! fit stays a subplan.
 
 mod correlation;
+mod domain;
 mod lateral;
 mod membership;
+mod quantified;
 mod scalar;
 
 use albireo_expr::{Expr, SortKey};
 
 use super::Optimizer;
-use super::analysis::conditions::has_row_subquery;
+use super::analysis::conditions::{has_row_subquery, hashable};
 use super::physical::cost;
 use super::rewrite::{add_filter, remove_operator, take};
 use crate::plan::{Op, Plan, SubqueryKind};
 
 /// A subplan's cost grows with an estimate that may be far too low, and a join's hardly does.
 const SUBPLAN_RISK: f64 = 3.0;
+/// Each level of nesting may be attempted in several ways, so trying all levels again is exponential.
+const MAX_NESTED_ATTEMPTS: usize = 2;
 
 /// The rows for which a subquery is evaluated. Joins are added on top of `plan`.
 struct Outer<'a> {
@@ -108,6 +115,15 @@ impl Optimizer<'_> {
                 self.decorrelate_values(plan, limit_below);
             }
             _ => {}
+        }
+    }
+
+    /// A detached plan's own subqueries meet more rows than before, and may have become worth a join.
+    fn decorrelate_again(&mut self, plan: &mut Plan) {
+        if self.nested_attempts < MAX_NESTED_ATTEMPTS {
+            self.nested_attempts += 1;
+            self.decorrelate(plan, None);
+            self.nested_attempts -= 1;
         }
     }
 
@@ -202,6 +218,13 @@ impl Optimizer<'_> {
                 outer.replaced.push((call.clone(), value.clone()));
                 Some(value)
             }
+            SubqueryKind::Any { .. } if quantified::inequality(&subquery).is_some() => {
+                let extreme = self.join_extreme(subquery, outer);
+                extreme.or_else(|| {
+                    let subquery = self.open(call)?;
+                    self.join_mark(call, subquery, null_is_false, outer)
+                })
+            }
             SubqueryKind::Exists | SubqueryKind::Any { .. } => {
                 self.join_mark(call, subquery, null_is_false, outer)
             }
@@ -215,6 +238,7 @@ impl Optimizer<'_> {
         correlated: &Plan,
         first_row: bool,
         joined: &Plan,
+        conditions: &[Expr],
         outer: &Outer,
     ) -> bool {
         let mut outer_plan = outer.plan.clone();
@@ -222,11 +246,14 @@ impl Optimizer<'_> {
         let runs = outer_plan.rows.min(outer.limit.unwrap_or(f64::MAX));
         let (_, each) = self.trial(correlated.clone(), first_row.then_some(1.0));
         let (rows, once) = self.trial(joined.clone(), None);
-        let join = cost::hash_join(
-            rows.max(outer_plan.rows),
-            rows.min(outer_plan.rows),
-            once.vectorized,
-        );
+        let (larger, smaller) = (rows.max(outer_plan.rows), rows.min(outer_plan.rows));
+        let join = match conditions
+            .iter()
+            .any(|condition| hashable(condition).is_some())
+        {
+            true => cost::hash_join(larger, smaller, once.vectorized),
+            false => cost::nested_loop(larger, smaller, once.vectorized),
+        };
         runs * (each.cost + cost::SUBPLAN_CALL) * SUBPLAN_RISK > once.cost + join
     }
 }

@@ -6,18 +6,15 @@ use albireo_types::{Type, Value};
 use super::Outer;
 use super::correlation::{Opened, peel_projections};
 use crate::optimizer::Optimizer;
-use crate::optimizer::analysis::conditions::{equality_both_ways, is_not_null, not_distinct};
+use crate::optimizer::analysis::conditions::{equality_both_ways, is_not_null};
+use crate::optimizer::analysis::may_raise;
 use crate::optimizer::analysis::properties::{
-    equal_means_identical, gives_exactly_one_row, matches_at_most_once, never_null,
+    gives_exactly_one_row, is_unit, matches_at_most_once, never_null,
 };
-use crate::optimizer::analysis::{may_raise, plan_may_raise};
 use crate::optimizer::rewrite::{
-    add_join, add_projection, aggregate, aggregate_call, replace, substitute,
+    add_join, add_projection, aggregate, aggregate_call, remove_operator, replace, substitute,
 };
-use crate::plan::{Aggregation, JoinKind, Op, Plan, VarSet};
-
-/// Each repetition doubles the outer plan, so a query with many subqueries stops repeating it.
-const MAX_REPEATED_OPERATORS: usize = 32;
+use crate::plan::{JoinKind, Op, Plan, VarSet};
 
 impl Optimizer<'_> {
     /// Gives what stands for the subquery once the join is added.
@@ -30,25 +27,37 @@ impl Optimizer<'_> {
     ) -> Option<Expr> {
         let mut value = self.var_expr(result);
         peel_projections(&mut subquery.plan, &mut value);
+        if let Op::Filter { input, conditions } = &mut subquery.plan.op
+            && gives_exactly_one_row(input)
+        {
+            // HAVING without GROUP BY.
+            value = if_matched(
+                Expr::and(std::mem::take(conditions)),
+                Expr::null(value.ty()),
+                value,
+            );
+            remove_operator(&mut subquery.plan);
+            peel_projections(&mut subquery.plan, &mut value);
+        }
         let mut value = subquery.bound(value);
+        if is_unit(&subquery.plan) {
+            return Some(value);
+        }
         if gives_exactly_one_row(&subquery.plan) {
             substitute(&mut value, &self.join_aggregate(subquery, outer)?);
             return Some(value);
         }
-        let mut plan = subquery.plan.clone();
-        let conditions = self.pull_conditions(&mut plan, &subquery.inputs)?;
-        let conditions = subquery.all_bound(conditions);
-        if !matches_at_most_once(&plan, &conditions) {
+        let unique = self.detach_conditions(&subquery, false);
+        let Some((plan, conditions)) =
+            unique.filter(|(plan, conditions)| matches_at_most_once(plan, conditions))
+        else {
             return self.join_counted(call, subquery, value, outer);
-        }
+        };
         let inner = plan.available_vars();
         let is_inner_var = |expr: &&Expr| expr.as_var().is_some_and(|var| inner.contains(var));
         let keys = conditions.iter().flat_map(equality_both_ways);
         let key = keys.map(|(key, _)| key).find(is_inner_var)?.clone();
-        if plan_may_raise(&plan)
-            || conditions.iter().any(may_raise)
-            || !self.join_pays(&subquery.plan, false, &plan, outer)
-        {
+        if !self.join_pays(&subquery.plan, false, &plan, &conditions, outer) {
             return None;
         }
         add_join(outer.plan, JoinKind::Left, plan, conditions);
@@ -108,21 +117,11 @@ impl Optimizer<'_> {
         subquery: Opened,
         outer: &mut Outer,
     ) -> Option<Vec<(VarId, Expr)>> {
-        let Op::Aggregate(aggregation) = &subquery.plan.op else {
-            return None;
-        };
-        let mut aggregation = aggregation.clone();
-        let correlation = self.pull_conditions(&mut aggregation.input, &subquery.inputs)?;
-        let bound = subquery.all_bound(correlation.clone());
-        if plan_may_raise(&aggregation.input) || bound.iter().any(may_raise) {
-            return None;
-        }
-        let (mut plan, conditions) =
-            match self.group_all_keys(&aggregation, correlation.clone(), &subquery) {
-                Some(grouped) => grouped,
-                None => self.group_by_outer_values(&aggregation, correlation, &subquery, outer)?,
-            };
-        if !self.join_pays(&subquery.plan, false, &plan, outer) {
+        let (mut plan, conditions) = self
+            .group_all_keys(&subquery)
+            .or_else(|| self.group_by_outer_values(&subquery, outer))?;
+        self.decorrelate_again(&mut plan);
+        if !self.join_pays(&subquery.plan, false, &plan, &conditions, outer) {
             return None;
         }
         let values = self.values_after_left_join(&mut plan)?;
@@ -131,71 +130,45 @@ impl Optimizer<'_> {
     }
 
     /// Aggregates for every inner key, whether an outer row asks for it or not.
-    fn group_all_keys(
-        &mut self,
-        aggregation: &Aggregation,
-        correlation: Vec<Expr>,
-        subquery: &Opened,
-    ) -> Option<(Plan, Vec<Expr>)> {
-        let mut aggregation = Box::new(aggregation.clone());
-        let conditions =
-            self.group_by_correlation(&mut aggregation, correlation, &subquery.inputs)?;
-        let has_key = !aggregation.groups.is_empty();
-        let plan = Plan::new(Op::Aggregate(aggregation));
-        let fits =
-            has_key && !plan.free_vars().intersects(&subquery.inputs) && !plan_may_raise(&plan);
-        fits.then(|| (plan, subquery.all_bound(conditions)))
+    fn group_all_keys(&mut self, subquery: &Opened) -> Option<(Plan, Vec<Expr>)> {
+        let mut plan = subquery.plan.clone();
+        let Op::Aggregate(aggregation) = &mut plan.op else {
+            return None;
+        };
+        let correlation = self.pull_conditions(&mut aggregation.input, &subquery.inputs)?;
+        let conditions = subquery.all_bound(self.group_by_correlation(
+            aggregation,
+            correlation,
+            &subquery.inputs,
+        )?);
+        let fits = !aggregation.groups.is_empty()
+            && !plan.free_vars().intersects(&subquery.inputs)
+            && !self.plan_may_raise(&plan)
+            && !conditions.iter().any(may_raise);
+        fits.then_some((plan, conditions))
     }
 
-    /// Aggregates for each distinct value of the subquery's inputs, which a second run of the outer plan
-    /// gives. This serves any correlation, and feeds the aggregates only rows that a subplan would.
+    /// This serves any correlation, and feeds the aggregates only rows that a subplan would.
     fn group_by_outer_values(
         &mut self,
-        aggregation: &Aggregation,
-        mut correlation: Vec<Expr>,
         subquery: &Opened,
         outer: &Outer,
     ) -> Option<(Plan, Vec<Expr>)> {
-        let depends_on_order = &mut |plan: &Plan| {
-            matches!(
-                plan.op,
-                Op::Limit { .. } | Op::DistinctOn { .. } | Op::Window(_) | Op::Aggregate(_)
-            )
-        };
-
-        let is_exact =
-            |(_, value): &(VarId, Expr)| equal_means_identical(value.ty()) && !may_raise(value);
-        let raises = plan_may_raise(&subquery.plan);
-        if outer.plan.operator_count() > MAX_REPEATED_OPERATORS
-            || outer.plan.any(depends_on_order)
-            || !subquery.bindings.iter().all(is_exact)
-            || (raises && !outer.evaluates_every_row)
+        let mut plan = subquery.plan.clone();
+        if plan
+            .inputs()
+            .into_iter()
+            .any(|input| self.plan_may_raise(input))
+            || (self.operator_may_raise(&plan) && !outer.evaluates_every_row)
         {
             return None;
         }
-        let (repeated, renaming) = self.duplicate(outer.plan)?;
-        let mut aggregation = Box::new(aggregation.clone());
-        let (mut domain, mut inputs, mut conditions) = (Vec::new(), Vec::new(), Vec::new());
-        for (input, value) in &subquery.bindings {
-            let (distinct, group) = (self.var_for(value), self.var_for(value));
-            domain.push((distinct, renaming.applied(value)));
-            inputs.push((*input, self.var_expr(distinct)));
-            aggregation.groups.push((group, self.var_expr(distinct)));
-            let has_nulls = !never_null(value, outer.plan);
-            conditions.push(not_distinct(self.var_expr(group), value.clone(), has_nulls));
-        }
-        let domain = aggregate(repeated, domain, Vec::new());
-        correlation
-            .iter_mut()
-            .for_each(|condition| substitute(condition, &inputs));
-        add_join(&mut aggregation.input, JoinKind::Inner, domain, correlation);
-        let mut plan = Plan::new(Op::Aggregate(aggregation));
-        plan.for_each_expr_mut(|expr| substitute(expr, &inputs));
+        let conditions = self.join_domain(&mut plan, subquery, outer, true)?;
         Some((plan, conditions))
     }
 
     /// An outer row without a match gets nulls, but the count of no rows is zero.
-    fn values_after_left_join(&mut self, plan: &mut Plan) -> Option<Vec<(VarId, Expr)>> {
+    pub(super) fn values_after_left_join(&mut self, plan: &mut Plan) -> Option<Vec<(VarId, Expr)>> {
         let Op::Aggregate(aggregation) = &plan.op else {
             return None;
         };

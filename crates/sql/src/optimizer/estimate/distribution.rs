@@ -21,6 +21,18 @@ impl VarEstimate {
         }
     }
 
+    /// The least share for a prefix of this length. Long values mostly start with one of a few words,
+    /// and a histogram cannot show how many in one bucket share it.
+    pub fn least_prefix_share(&self, length: usize) -> f64 {
+        let is_short =
+            |statistics: &ColumnStatistics| statistics.average_bytes > 3.0 * length as f64;
+        if self.statistics().is_some_and(is_short) {
+            0.002
+        } else {
+            0.0
+        }
+    }
+
     pub fn equal_to(&self, value: &Value) -> f64 {
         let Some(statistics) = self.statistics() else {
             return 1.0 / self.distinct;

@@ -10,7 +10,8 @@ use super::VarEstimate;
 use crate::optimizer::Optimizer;
 use crate::plan::VarSet;
 
-const INEQUALITY: f64 = 1.0 / 3.0;
+/// Against a threshold that cannot be measured, such as one in HAVING.
+const INEQUALITY: f64 = 0.2;
 /// Between two bounds of unknown value.
 const UNKNOWN_RANGE: f64 = 0.01;
 const PATTERN: f64 = 0.05;
@@ -175,13 +176,14 @@ impl Optimizer<'_> {
                 }
             }
             Expr::Same(left, right) => self.equal_share(left, right, own),
-            Expr::Compare(..) => sampled().unwrap_or(INEQUALITY),
+            Expr::Compare(..) => sampled().unwrap_or(UNKNOWN_TEST),
             Expr::InSet(input, set) => match input.as_var().and_then(|var| self.estimates.get(var))
             {
                 Some(known) if set.values.len() <= 32 => {
                     set.values.iter().map(|value| known.equal_to(value)).sum()
                 }
-                _ => set.values.len() as f64 / self.estimates.domain(input),
+                Some(known) => set.values.len() as f64 / known.distinct,
+                None => sampled().unwrap_or(set.values.len() as f64 / self.estimates.domain(input)),
             },
             Expr::InList(input, items) => items.len() as f64 / self.estimates.domain(input),
             Expr::Quantified {
@@ -237,7 +239,12 @@ impl Optimizer<'_> {
             _ => Value::text(text),
         };
         let end = text(format!("{prefix}{}", char::MAX));
-        known.between(Bound::Included(&text(prefix)), Bound::Excluded(&end))
+        let least = known.least_prefix_share(prefix.len());
+        Some(
+            known
+                .between(Bound::Included(&text(prefix)), Bound::Excluded(&end))?
+                .max(least),
+        )
     }
 }
 

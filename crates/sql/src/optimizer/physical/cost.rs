@@ -15,6 +15,16 @@ pub const COLUMN_SCAN_ROW: f64 = 0.7;
 /// Carrying one more column through a vectorized join.
 pub const JOINED_VALUE: f64 = 0.5;
 
+/// Storing a CTE's row, or working on it in the row executor.
+pub const CTE_ROW: f64 = 250.0;
+/// How many integers a string is worth, as a key to group by.
+pub const LONG_KEY: f64 = 6.0;
+
+/// Finding and passing on the rows that vectorized joins give.
+pub fn joined(rows: f64) -> f64 {
+    rows * 6.0
+}
+
 /// One simple step for each row: a condition, an expression or an aggregate.
 pub fn pass(rows: f64, vectorized: bool) -> f64 {
     rows * if vectorized { 1.5 } else { 30.0 }

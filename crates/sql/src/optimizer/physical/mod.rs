@@ -3,7 +3,9 @@
 
 mod access;
 pub mod cost;
+mod early_aggregation;
 mod extremes;
+mod grouping;
 mod index_match;
 mod join_build;
 mod join_costs;
@@ -108,17 +110,14 @@ impl Optimizer<'_> {
                 }
                 chosen
             }
-            Op::Aggregate(_) => match self.read_extremes_from_indexes(plan) {
-                Some(chosen) => return chosen,
-                None => self.choose_inputs(plan, None),
-            },
+            Op::Aggregate(_) => return self.choose_aggregation(plan),
             Op::Append { .. } if wanted.order.is_empty() => self.choose_inputs(plan, wanted.rows),
             _ => self.choose_inputs(plan, None),
         };
         self.estimate(plan);
         let read: f64 = plan.inputs().iter().map(|input| input.rows).sum();
         chosen.cost += match &plan.op {
-            Op::Aggregate(_) | Op::DistinctOn { .. } | Op::SetOperation { .. } => {
+            Op::DistinctOn { .. } | Op::SetOperation { .. } => {
                 cost::grouping(read, plan.rows, chosen.vectorized)
             }
             Op::Window(_) => cost::sort(read, None, chosen.vectorized),

@@ -110,7 +110,7 @@ impl Optimizer<'_> {
         self.tidy(&mut trial, &mut definition.vars.clone());
         let (rows, once) = self.trial(trial, None);
         let scans = scans as f64;
-        once.vectorized && once.cost * (scans - 1.0) < rows * cost::STORED_ROW * (scans + 1.0)
+        once.vectorized && once.cost * (scans - 1.0) < rows * cost::CTE_ROW * (scans + 1.0)
     }
 
     fn replace_scan(&self, scan: &mut Plan, copy: SetInput) {

@@ -11,7 +11,7 @@ mod simplify;
 
 pub use outer_joins::reduce_outer_joins;
 
-use albireo_expr::{AggregateCall, Expr, VarId, resolve};
+use albireo_expr::{AggregateCall, AggregateKind, Expr, VarId, resolve};
 
 use crate::plan::{Aggregation, Join, JoinKind, Op, Plan};
 
@@ -102,7 +102,11 @@ pub fn aggregate_call(name: &str, arguments: Vec<Expr>) -> Option<AggregateCall>
         distinct: false,
         filter: None,
         order_by: Vec::new(),
-        ty: resolved.result,
+        ty: if resolved.function.kind == AggregateKind::AnyValue {
+            types[0]
+        } else {
+            resolved.result
+        },
     })
 }
 

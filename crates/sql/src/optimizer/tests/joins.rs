@@ -35,6 +35,23 @@ fn outer_and_semi_joins_turn_round_to_hash_the_smaller_side() {
 }
 
 #[test]
+fn the_large_side_is_aggregated_before_the_join() {
+    let from = "FROM customers c LEFT JOIN orders o ON o.customer = c.id";
+    check(
+        &format!("SELECT c.id, name, count(*), avg(total) {from} GROUP BY c.id, name"),
+        &["Join", "Group Key: o.customer", "!Group Key: c."],
+    );
+    check(
+        &format!("SELECT name, sum(total) {from} GROUP BY name"),
+        &["Group Key: c.name", "Join", "Group Key: o.customer"],
+    );
+    check(
+        &format!("SELECT c.id, name, sum(9 / total) {from} GROUP BY c.id, name"),
+        &["Group Key: c.id\n", "Join", "!Group Key: o."],
+    );
+}
+
+#[test]
 fn few_rows_are_joined_by_lookups() {
     check(
         "SELECT * FROM items i JOIN products p ON p.id = i.product JOIN orders o ON o.id = i.order_id

@@ -90,6 +90,33 @@ fn other_scalar_subqueries_join_at_most_one_row() {
 }
 
 #[test]
+fn an_inequality_needs_only_the_extreme() {
+    check(
+        "SELECT count(*) FROM orders WHERE day > ALL (SELECT referrer FROM customers)",
+        &["max(customers.referrer)", "!SubPlan"],
+    );
+    check(
+        "SELECT count(*) FROM products p WHERE brand < ANY (SELECT amount FROM items WHERE product = p.id)",
+        &["Group Key: items.product", "!SubPlan"],
+    );
+}
+
+#[test]
+fn correlation_at_any_depth_is_joined() {
+    for condition in [
+        "EXISTS (SELECT FROM items WHERE product = p.id UNION ALL SELECT FROM orders WHERE total = p.id)",
+        "(SELECT count(*) FROM items WHERE product = p.id HAVING min(amount) > 3) = 9",
+        "(SELECT count(*) FROM items WHERE product = p.id AND amount > (SELECT avg(amount) FROM items WHERE product = p.id)) = 9",
+        "NOT EXISTS (SELECT FROM items WHERE product = p.id AND NOT EXISTS (SELECT FROM orders WHERE id = order_id AND day = p.brand))",
+    ] {
+        check(
+            &format!("SELECT count(*) FROM products p WHERE {condition}"),
+            &["Vectorized Aggregate", "!SubPlan", "!Nested Loop"],
+        );
+    }
+}
+
+#[test]
 fn few_outer_rows_keep_the_subplan() {
     let count = "(SELECT count(*) FROM orders WHERE customer = c.id)";
     for rest in ["WHERE id = 4", "ORDER BY id LIMIT 5"] {
