@@ -21,9 +21,6 @@ use tokio::task::JoinSet;
 use crate::data::CHUNK_ROWS;
 use crate::operator::{ChunkStream, from_datafusion};
 
-/// How much nicer than the rest of the process the threads are, so that transactions go first.
-const NICENESS: i32 = 5;
-
 /// Streams nest as deeply as plans do. Only the part that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
@@ -45,7 +42,7 @@ impl Runtime {
             .worker_threads(threads)
             .thread_name("analytics")
             .thread_stack_size(STACK_BYTES)
-            .on_thread_start(lower_priority)
+            .on_thread_start(albireo_columnar::lower_thread_priority)
             .build()?;
         // Half is left for the operators that cannot spill.
         let limit = memory.limit() / 2;
@@ -113,15 +110,6 @@ impl Drop for Runtime {
         if let Some(owner) = self.owner.take() {
             owner.shutdown_background();
         }
-    }
-}
-
-/// On Linux each thread has its own niceness. Elsewhere this would slow the whole process.
-fn lower_priority() {
-    if cfg!(target_os = "linux")
-        && let Err(error) = rustix::process::nice(NICENESS)
-    {
-        tracing::warn!(%error, "could not lower the priority of an analytic thread");
     }
 }
 

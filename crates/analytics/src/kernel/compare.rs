@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use albireo_expr::{CompareOp, ValueSet};
-use albireo_types::column::Layout;
+use albireo_types::column::{Layout, Reader};
 use albireo_types::{Result, Value, trim_padding};
 use arrow::array::{Array, AsArray, BooleanArray, Datum, Scalar};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
@@ -18,13 +18,13 @@ use crate::key_set::KeySet;
 
 type Comparison = fn(&dyn Datum, &dyn Datum) -> Result<BooleanArray, ArrowError>;
 
-pub fn ordered(op: CompareOp, left: &Compiled, right: &Compiled) -> Result<Option<Compiled>> {
+pub fn ordered(op: CompareOp, left: &Compiled, right: &Compiled) -> Result<Compiled> {
     let is_constant = |side: &Compiled| matches!(side.kernel, Kernel::Constant(_));
     if is_constant(left) && !is_constant(right) {
         return ordered(op.flipped(), right, left);
     }
     if let Some(compiled) = with_bound(op, left, right) {
-        return Ok(Some(compiled));
+        return Ok(compiled);
     }
     let comparison = match op {
         CompareOp::Eq => cmp::eq,
@@ -36,7 +36,7 @@ pub fn ordered(op: CompareOp, left: &Compiled, right: &Compiled) -> Result<Optio
     };
     let shape = Shape::boolean(left.shape.nullable || right.shape.nullable);
     let Some((first, mut second)) = Compiled::alike(left, right) else {
-        return Ok(None);
+        return Ok(Compiled::new(by_value(op, left, right), shape));
     };
     let kernel = if is_constant(right) {
         let one_row = Chunk::new(Vec::new(), 1);
@@ -47,7 +47,7 @@ pub fn ordered(op: CompareOp, left: &Compiled, right: &Compiled) -> Result<Optio
     } else {
         pairwise(comparison, first, second)
     };
-    Ok(Some(Compiled::new(kernel, shape)))
+    Ok(Compiled::new(kernel, shape))
 }
 
 pub fn same(left: &Compiled, right: &Compiled) -> Option<Compiled> {
@@ -56,6 +56,37 @@ pub fn same(left: &Compiled, right: &Compiled) -> Option<Compiled> {
         pairwise(cmp::not_distinct, left, right),
         Shape::boolean(false),
     ))
+}
+
+/// For the encoded layout. An entry that neighbouring rows share is decoded once.
+fn by_value(op: CompareOp, left: &Compiled, right: &Compiled) -> Kernel {
+    let types = [left.shape.ty, right.shape.ty];
+    Kernel::apply(
+        vec![left.kernel.clone(), right.kernel.clone()],
+        move |arguments| {
+            let columns = &arguments.columns;
+            let readers = [
+                Reader::new(&columns[0].entries, types[0])?,
+                Reader::new(&columns[1].entries, types[1])?,
+            ];
+            let (mut entries, mut values) = ([usize::MAX; 2], [Value::Null, Value::Null]);
+            let mut results = Vec::with_capacity(arguments.rows);
+            for row in 0..arguments.rows {
+                for (side, column) in columns.iter().enumerate() {
+                    let entry = column
+                        .picks
+                        .as_ref()
+                        .map_or(row, |picks| picks[row] as usize);
+                    if entry != entries[side] {
+                        (entries[side], values[side]) = (entry, readers[side].value(entry)?);
+                    }
+                }
+                results.push(op.holds(values[0].cmp(&values[1])));
+            }
+            let nulls = NullBuffer::union(columns[0].nulls().as_ref(), columns[1].nulls().as_ref());
+            Ok(booleans(bits::test_each(&results, |result| result), nulls))
+        },
+    )
 }
 
 fn pairwise(comparison: Comparison, left: Compiled, right: Compiled) -> Kernel {

@@ -161,7 +161,7 @@ impl<'a> Compiler<'a> {
         let native = match (expr, arguments.as_slice()) {
             (Expr::Not(_), [input]) => Some(input.clone().negated()),
             (Expr::IsNull(_), [input]) => Some(is_null(input.clone())),
-            (Expr::Compare(op, ..), [left, right]) => compare::ordered(*op, left, right)?,
+            (Expr::Compare(op, ..), [left, right]) => Some(compare::ordered(*op, left, right)?),
             (Expr::Same(..), [left, right]) => compare::same(left, right),
             (Expr::InSet(_, set), [input]) => compare::in_set(input, set),
             (

@@ -6,7 +6,7 @@
 use albireo_expr::aggregate::{average, variance};
 use albireo_expr::{AggregateCall, AggregateKind, Expr, Volatility, resolve};
 use albireo_sql::plan::Aggregation;
-use albireo_types::column::Layout;
+use albireo_types::column::{Builder, Layout};
 use albireo_types::{Kind, Numeric, Result, Type, Value};
 use arrow::compute::nullif;
 
@@ -338,6 +338,15 @@ impl Planner<'_> {
                 None => return Ok(None),
             },
         };
+        if let [[sum, count]] = parts.as_slice()
+            && let Some(scale) = sum.shape.scale()
+        {
+            return Ok(Some(decimal_average(
+                sum.kernel.clone(),
+                scale,
+                count.kernel.clone(),
+            )));
+        }
         let ty = parts[0][0].shape.ty;
         Ok(Some(combine(parts.concat(), ty, |parts| {
             let count: i64 = parts.iter().filter_map(Value::as_int).sum();
@@ -560,6 +569,24 @@ impl Planner<'_> {
 
 pub fn is_repeatable(expr: &Expr) -> bool {
     expr.volatility() != Volatility::Volatile
+}
+
+fn decimal_average(sum: Kernel, scale: u8, count: Kernel) -> Compiled {
+    let kernel = Kernel::apply(vec![sum, count], move |arguments| {
+        let (sums, counts) = (
+            arguments.columns[0].integers::<i128>(),
+            arguments.columns[1].integers::<i64>(),
+        );
+        let mut averages = Builder::with_capacity(Type::NUMERIC, Layout::Encoded, arguments.rows);
+        for (&sum, &count) in sums.iter().zip(counts.iter()) {
+            averages.push(&match count {
+                0 => Value::Null,
+                _ => average(&Numeric::from_scaled(sum, scale.into()), count)?.into(),
+            })?;
+        }
+        Ok(averages.finish().into())
+    });
+    Compiled::new(kernel, Shape::of_type(Type::NUMERIC))
 }
 
 /// The sum of the numerics among the values.
