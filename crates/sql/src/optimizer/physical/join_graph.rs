@@ -17,6 +17,9 @@ use crate::optimizer::analysis::properties::for_each_fact;
 use crate::optimizer::rewrite::take;
 use crate::plan::{JoinKind, Op, Plan, VarSet};
 
+/// For one variable. Telling which of them a relation already has takes quadratic time.
+const MAX_SPREAD_RESTRICTIONS: usize = 16;
+
 /// Relations, by position.
 pub type Set = u128;
 
@@ -344,6 +347,7 @@ fn restrictions(plan: &Plan, column: &Expr, all: &VarSet) -> Vec<(VarId, Expr)> 
         let operands = fact.children();
         let mut varying = operands.iter().filter(|operand| local.is_read_by(operand));
         if is_comparison
+            && found.len() < MAX_SPREAD_RESTRICTIONS
             && varying
                 .next()
                 .is_some_and(|operand| operand.as_var() == Some(var))

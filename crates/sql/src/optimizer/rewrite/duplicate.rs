@@ -6,7 +6,7 @@ use crate::optimizer::Optimizer;
 use crate::plan::{JoinKind, Op, Plan};
 
 /// Copying at each level of deeply nested subqueries would take quadratic time.
-const MAX_OPERATORS: usize = 256;
+const MAX_OPERATORS: usize = 64;
 
 /// From the variables that a plan defines to those of its copy.
 #[derive(Default)]
