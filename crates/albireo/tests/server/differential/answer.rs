@@ -110,12 +110,11 @@ impl Answer {
     /// How this differs from the right answer, if it does.
     pub fn difference(&self, expected: &Self) -> Option<String> {
         match (self, expected) {
-            (Self::Error { state, .. }, Self::Error { state: wanted, .. }) => {
-                // Which bad value or broken constraint is met first depends on the order of the rows.
-                if state == wanted || self.blames_a_row() && expected.blames_a_row() {
-                    return None;
-                }
+            (Self::Error { state, .. }, Self::Error { state: wanted, .. }) if state == wanted => {
+                return None;
             }
+            // Which bad value or broken constraint is met first depends on the order of the rows.
+            _ if self.blames_a_row() && expected.blames_a_row() => return None,
             (
                 Self::Rows {
                     columns,
