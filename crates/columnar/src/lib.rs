@@ -45,3 +45,4 @@ pub use changes::Recorder;
 pub use scan::{Morsel, Predicate, Scan, ScanColumn, ScanRows, Test};
 pub use settings::ColumnSettings;
 pub use store::{ColumnStore, SegmentInfo};
+pub use upkeep::lower_thread_priority;

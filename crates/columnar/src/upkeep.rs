@@ -60,13 +60,18 @@ impl Drop for Upkeep {
     }
 }
 
-fn run(copies: &Copies) {
+/// Makes the calling thread give way to transactions and Raft.
+pub fn lower_thread_priority() {
     // Linux gives each thread its own niceness. Elsewhere this would slow the whole process.
     if cfg!(target_os = "linux")
         && let Err(error) = rustix::process::nice(NICENESS)
     {
-        tracing::warn!("could not lower the priority of column upkeep: {error}");
+        tracing::warn!("could not lower the priority of a thread: {error}");
     }
+}
+
+fn run(copies: &Copies) {
+    lower_thread_priority();
     let context = &copies.context;
     let mut failed_at = HashMap::<Keyspace, Instant>::new();
     while !context.closing.load(Ordering::Relaxed) {

@@ -38,6 +38,7 @@ impl Upkeep {
         let thread = std::thread::Builder::new()
             .name("upkeep".to_owned())
             .spawn(move || {
+                albireo_columnar::lower_thread_priority();
                 let worker = Worker {
                     engine,
                     watchdog: Rc::new(Watchdog::new(watched)),

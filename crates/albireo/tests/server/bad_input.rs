@@ -235,6 +235,8 @@ fn a_bad_copy_line_loads_nothing() {
             "{line}"
         );
     }
+    let headless = client.ask(&[query("COPY t FROM STDIN (HEADER match)"), copy_done()]);
+    assert_eq!(headless, ["CopyIn", "ERROR 22P04", "Ready I"]);
     assert_eq!(client.query("SELECT count(*) FROM t")[1], "Row 0");
 }
 

@@ -64,6 +64,9 @@ pub(crate) fn copy_in(
                 load.match_header(line)?;
             }
         }
+        if lines.complete() == 0 && format.header == CopyHeader::Match {
+            load.match_header(b"")?;
+        }
         load.inserter.writer.finish()
     };
     read().map_err(|error| match &load.inserter.writer.duplicate {

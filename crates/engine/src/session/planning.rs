@@ -24,8 +24,6 @@ const CACHED_TEXT_BYTES: u64 = 4 << 20;
 const LONGEST_CACHED_TEXT: usize = 64 << 10;
 /// What even the shortest statement counts as.
 const ENTRY_BYTES: u64 = 512;
-/// Date literals that are read when the statement is bound.
-const RELATIVE_TIMES: [&str; 4] = ["now", "today", "tomorrow", "yesterday"];
 
 pub(crate) struct PlanCache {
     entries: Cache<u64, Arc<Prepared>, TextBytes>,
@@ -119,7 +117,7 @@ impl PlanCache {
         settings: &Arc<PlanSettings>,
     ) -> Arc<Prepared> {
         let mut prepared = Prepared::new(parsed, declared, settings);
-        if text.len() > LONGEST_CACHED_TEXT || may_name_relative_time(text) {
+        if text.len() > LONGEST_CACHED_TEXT {
             return Arc::new(prepared);
         }
         prepared.text = text.into();
@@ -130,19 +128,6 @@ impl PlanCache {
         );
         prepared
     }
-}
-
-fn may_name_relative_time(text: &str) -> bool {
-    let Some(quote) = text.find('\'') else {
-        return false;
-    };
-    let mut words =
-        text[quote..].split(|letter: char| !letter.is_ascii_alphabetic() && letter != '(');
-    words.any(|word| {
-        RELATIVE_TIMES
-            .iter()
-            .any(|time| word.eq_ignore_ascii_case(time))
-    })
 }
 
 impl Prepared {
