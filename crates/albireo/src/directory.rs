@@ -87,6 +87,15 @@ impl DataDirectory {
         }
     }
 
+    /// A place for queries' temporary files, without those that an earlier process left.
+    pub fn empty_spill_directory(&self) -> io::Result<PathBuf> {
+        let path = self.path.join("spill");
+        if path.exists() {
+            fs::remove_dir_all(&path)?;
+        }
+        fs::create_dir(&path).map(|()| path)
+    }
+
     pub fn remove(&self, name: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

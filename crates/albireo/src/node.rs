@@ -112,7 +112,12 @@ async fn open_engine(
     directory: &DataDirectory,
     database: &Database,
 ) -> Result<Engine> {
-    let analytics = Arc::new(Analytics::new(settings.threads, database.memory().clone())?);
+    let memory = database.memory().clone();
+    let analytics = Arc::new(Analytics::new(
+        settings.threads,
+        memory,
+        &directory.empty_spill_directory()?,
+    )?);
     let mut founding_verifier = || {
         if settings.password.is_some() {
             // Left by a founding that was cut short.

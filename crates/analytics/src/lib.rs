@@ -19,6 +19,8 @@ mod runtime;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 use albireo_engine::analytic::{AnalyticEngine, AnalyticHost, BatchStream};
 use albireo_sql::plan::{Plan, Query};
 use albireo_types::{MemoryBudget, Result};
@@ -31,10 +33,11 @@ pub struct Analytics {
 }
 
 impl Analytics {
-    /// Starts `threads` threads, at a lower priority than the caller's.
-    pub fn new(threads: usize, memory: MemoryBudget) -> Result<Self> {
+    /// Starts `threads` threads, at a lower priority than the caller's. Sorts that outgrow `memory`
+    /// go on in files under `spill_directory`.
+    pub fn new(threads: usize, memory: MemoryBudget, spill_directory: &Path) -> Result<Self> {
         Ok(Self {
-            runtime: Runtime::start(threads.max(1), memory)?,
+            runtime: Runtime::start(threads.max(1), memory, spill_directory)?,
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::Future;
 use std::panic::AssertUnwindSafe;
+use std::path::Path;
 use std::sync::Arc;
 
 use albireo_engine::analytic::BatchStream;
@@ -37,7 +38,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn start(threads: usize, memory: MemoryBudget) -> Result<Self> {
+    pub fn start(threads: usize, memory: MemoryBudget, spill_directory: &Path) -> Result<Self> {
         let owner = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)
             .thread_name("analytics")
@@ -51,7 +52,9 @@ impl Runtime {
             limit,
             allowance: limit / threads / 8,
         };
-        let environment = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(pool))
+            .with_temp_file_path(spill_directory);
         let mut config = SessionConfig::new().with_batch_size(CHUNK_ROWS);
         let options = &mut config.options_mut().execution;
         options.sort_spill_reservation_bytes = options
