@@ -1,6 +1,6 @@
 //! Reads of the row store and of system views.
 
-use albireo_expr::VarId;
+use albireo_expr::{CompareOp, ElementTest, Expr, VarId};
 use albireo_schema::{Index, IndexKey, SystemView};
 use albireo_sql::plan::{Access, IndexAccess, KeyBound, KeyMatch, Scan};
 use albireo_txn::KeyRange;
@@ -21,13 +21,20 @@ struct Prefixes {
     columns: usize,
 }
 
+/// A scan, and those of its conditions that each row must still be tested for.
+struct Reading<'s> {
+    scan: &'s Scan,
+    filter: SmallVec<[&'s Expr; 4]>,
+}
+
 impl<'a> Executor<'a> {
     pub(super) fn scan(&mut self, scan: &'a Scan, consumer: Consumer<'_, 'a>) -> Flow {
         let counts = &self.context.session.scans;
         match &scan.access {
             Access::Rows => {
                 counts.rows.update(|count| count + 1);
-                self.scan_rows(scan, KeyRange::ALL, false, consumer)
+                let filter = scan.filter.iter().collect();
+                self.scan_rows(&Reading { scan, filter }, KeyRange::ALL, false, consumer)
             }
             Access::Index(access) => {
                 counts.index.update(|count| count + 1);
@@ -45,6 +52,17 @@ impl<'a> Executor<'a> {
     ) -> Flow {
         let index = &scan.table.indexes[access.index];
         let prefixes = self.prefixes(index, access)?;
+        // Testing each row against the array that found it would take quadratic time.
+        let is_enforced = |condition: &Expr| {
+            let mut parts = index.keys.iter().zip(&access.prefix[..prefixes.columns]);
+            parts.any(|(part, matched)| is_array_test(condition, scan, *part, matched))
+        };
+        let filter = scan
+            .filter
+            .iter()
+            .filter(|condition| !is_enforced(condition))
+            .collect();
+        let reading = &Reading { scan, filter };
         let single_row = index.is_unique()
             && prefixes.columns == index.keys.len()
             && !access
@@ -53,7 +71,7 @@ impl<'a> Executor<'a> {
                 .any(|part| matches!(part, KeyMatch::Null));
         for prefix in prefixes.keys {
             if single_row {
-                self.read_unique(scan, index, &prefix, consumer)?;
+                self.read_unique(reading, index, &prefix, consumer)?;
                 continue;
             }
             let range = match index.keys.get(prefixes.columns) {
@@ -65,9 +83,11 @@ impl<'a> Executor<'a> {
             match range {
                 None => {}
                 Some(range) if index.is_primary() => {
-                    self.scan_rows(scan, range, access.reverse, consumer)?;
+                    self.scan_rows(reading, range, access.reverse, consumer)?;
                 }
-                Some(range) => self.scan_entries(scan, index, range, access.reverse, consumer)?,
+                Some(range) => {
+                    self.scan_entries(reading, index, range, access.reverse, consumer)?
+                }
             }
         }
         Ok(())
@@ -148,7 +168,7 @@ impl<'a> Executor<'a> {
 
     fn read_unique(
         &mut self,
-        scan: &Scan,
+        reading @ Reading { scan, .. }: &Reading,
         index: &Index,
         key: &[u8],
         consumer: Consumer<'_, 'a>,
@@ -159,16 +179,16 @@ impl<'a> Executor<'a> {
             return Ok(());
         };
         if index.is_primary() {
-            return self.offer_row(scan, key, &found, consumer);
+            return self.offer_row(reading, key, &found, consumer);
         }
         let stored = access.get(view, row_space(&scan.table), &found)?;
         let stored = stored.ok_or_else(|| dangling_entry(index))?;
-        self.offer_row(scan, &found, &stored, consumer)
+        self.offer_row(reading, &found, &stored, consumer)
     }
 
     fn scan_rows(
         &mut self,
-        scan: &Scan,
+        reading @ Reading { scan, .. }: &Reading,
         range: KeyRange,
         reverse: bool,
         consumer: Consumer<'_, 'a>,
@@ -177,13 +197,13 @@ impl<'a> Executor<'a> {
         access.scan_batches(view, row_space(&scan.table), range, reverse, |batch| {
             batch
                 .iter()
-                .try_for_each(|(key, stored)| self.offer_row(scan, key, stored, consumer))
+                .try_for_each(|(key, stored)| self.offer_row(reading, key, stored, consumer))
         })
     }
 
     fn scan_entries(
         &mut self,
-        scan: &Scan,
+        reading @ Reading { scan, .. }: &Reading,
         index: &Index,
         range: KeyRange,
         reverse: bool,
@@ -196,14 +216,14 @@ impl<'a> Executor<'a> {
             let rows = access.get_many(view, row_space(&scan.table), &keys)?;
             keys.iter().zip(rows).try_for_each(|(key, stored)| {
                 let stored = stored.ok_or_else(|| dangling_entry(index))?;
-                self.offer_row(scan, key, &stored, consumer)
+                self.offer_row(reading, key, &stored, consumer)
             })
         })
     }
 
     fn offer_row(
         &mut self,
-        scan: &Scan,
+        Reading { scan, filter }: &Reading,
         key: &[u8],
         stored: &[u8],
         consumer: Consumer<'_, 'a>,
@@ -225,7 +245,7 @@ impl<'a> Executor<'a> {
             };
             self.set(*var, value);
         }
-        if !self.all_true(&scan.filter)? {
+        if !self.all_true(filter.iter().copied())? {
             return Ok(());
         }
         if let Some(var) = scan.key {
@@ -260,6 +280,24 @@ impl<'a> Executor<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a condition says no more than that a column of the index is in the array looked up for it.
+fn is_array_test(condition: &Expr, scan: &Scan, part: IndexKey, matched: &KeyMatch) -> bool {
+    let (
+        Expr::Quantified {
+            test: ElementTest::Compare(CompareOp::Eq),
+            all: false,
+            left,
+            array,
+        },
+        KeyMatch::AnyOf(list),
+    ) = (condition, matched)
+    else {
+        return false;
+    };
+    let is_key = |var| scan.columns.contains(&(part.column, var));
+    left.as_var().is_some_and(is_key) && **array == *list
 }
 
 /// Every prefix followed by every value, sorted and without repeats.

@@ -15,9 +15,17 @@ pub(super) enum SubqueryResult {
     Value(Value),
     /// The rows of an `Any`, to test one by one.
     Rows(RowBuffer),
-    /// The right-hand values of an `Any` whose test is one equality.
-    Set(KeyTable),
+    /// The right-hand values of an `Any` whose test is made of equalities.
+    Set(Box<RowSet>),
 }
+
+pub(super) struct RowSet {
+    complete: KeyTable,
+    /// These equal nothing, but can make a miss unknown.
+    with_nulls: KeyTable,
+}
+
+type Sides<'e> = SmallVec<[(&'e Expr, &'e Expr); 2]>;
 
 impl<'a> Executor<'a> {
     pub(super) fn run_subquery(&mut self, id: SubqueryId, arguments: &[Value]) -> Result<Value> {
@@ -81,13 +89,21 @@ impl<'a> Executor<'a> {
         let SubqueryKind::Any { operands, test } = &subquery.kind else {
             return Ok(SubqueryResult::Value(self.compute(subquery)?));
         };
-        if let Some((_, inner)) = equality_sides(test, operands) {
-            let mut set = KeyTable::new(self.buffer(1));
+        if let Some(sides) = equalities(test, operands) {
+            let mut set = RowSet {
+                complete: KeyTable::new(self.buffer(sides.len())),
+                with_nulls: KeyTable::new(self.buffer(sides.len())),
+            };
+            let mut row = Vec::new();
             settle(self.run(plan, &mut |this| {
-                set.insert(&[inner.eval(this)?])?;
+                this.eval_into(sides.iter().map(|(_, inner)| *inner), &mut row)?;
+                match row.iter().any(Value::is_null) {
+                    true => set.with_nulls.insert(&row)?,
+                    false => set.complete.insert(&row)?,
+                };
                 Ok(())
             }))?;
-            return Ok(SubqueryResult::Set(set));
+            return Ok(SubqueryResult::Set(Box::new(set)));
         }
         let mut rows = self.buffer(plan.output.len());
         settle(self.run(plan, &mut |this| Ok(rows.push(this.copies(&plan.output))?)))?;
@@ -109,8 +125,10 @@ impl<'a> Executor<'a> {
                 return Ok(verdict);
             }
             (SubqueryResult::Set(set), SubqueryKind::Any { operands, test }) => {
-                if let Some((outer, _)) = equality_sides(test, operands) {
-                    return Ok(is_member(outer.eval(self)?, set));
+                if let Some(sides) = equalities(test, operands) {
+                    let row = sides.iter().map(|(outer, _)| outer.eval(self));
+                    let row = row.collect::<Result<SmallVec<[Value; 2]>>>()?;
+                    return self.is_member(&row, set);
                 }
             }
             _ => {}
@@ -118,6 +136,22 @@ impl<'a> Executor<'a> {
         Err(Error::internal(
             "a subquery's result does not suit its kind",
         ))
+    }
+
+    fn is_member(&self, row: &[Value], set: &RowSet) -> Result<Value> {
+        if set.complete.find(row).is_some() {
+            return Ok(Value::Bool(true));
+        }
+        // A miss is unknown if some row differs only where one of the two is null.
+        let complete = row.iter().any(Value::is_null).then_some(&set.complete);
+        let tables = complete.into_iter().chain([&set.with_nulls]);
+        for other in tables.flat_map(|table| table.keys().rows()) {
+            self.context.tick()?;
+            if std::iter::zip(row, other).all(|(a, b)| a.is_null() || b.is_null() || a == b) {
+                return Ok(Value::Null);
+            }
+        }
+        Ok(Value::Bool(false))
     }
 
     /// Folds one row's test into the verdict of an `Any`, and tells whether that is final.
@@ -170,6 +204,18 @@ fn reads_cte(query: &Query, subquery: Option<&Subquery>, id: CteId) -> bool {
     })
 }
 
+/// The outer and inner side of each part of a test, if all parts are such equalities.
+fn equalities<'e>(test: &'e Expr, operands: &[VarId]) -> Option<Sides<'e>> {
+    let parts = match test {
+        Expr::And(parts) => parts,
+        single => std::slice::from_ref(single),
+    };
+    parts
+        .iter()
+        .map(|part| equality_sides(part, operands))
+        .collect()
+}
+
 /// Splits a test of the form `outer = inner`, where only `outer` reads the operands and nothing else.
 fn equality_sides<'e>(test: &'e Expr, operands: &[VarId]) -> Option<(&'e Expr, &'e Expr)> {
     let Expr::Compare(CompareOp::Eq, left, right) = test else {
@@ -185,18 +231,4 @@ fn equality_sides<'e>(test: &'e Expr, operands: &[VarId]) -> Option<(&'e Expr, &
         .into_iter()
         .find(|(outer, inner)| reads_only(outer, true) && reads_only(inner, false))
         .map(|(outer, inner)| (outer.as_ref(), inner.as_ref()))
-}
-
-fn is_member(value: Value, set: &KeyTable) -> Value {
-    if set.keys().is_empty() {
-        Value::Bool(false)
-    } else if value.is_null() {
-        Value::Null
-    } else if set.find(&[value]).is_some() {
-        Value::Bool(true)
-    } else if set.find(&[Value::Null]).is_some() {
-        Value::Null
-    } else {
-        Value::Bool(false)
-    }
 }

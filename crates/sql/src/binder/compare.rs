@@ -295,11 +295,12 @@ impl Binder<'_> {
             tests.push(self.apply(if negated { "<>" } else { "=" }, input, item, at)?);
         }
         self.discard_side(input);
-        Ok(if negated {
-            Expr::and(tests)
-        } else {
-            Expr::or(tests)
-        })
+        if negated {
+            return Ok(Expr::and(tests));
+        }
+        let mut conditions = field_lists(&tests);
+        conditions.push(Expr::or(tests));
+        Ok(Expr::and(conditions))
     }
 
     pub(super) fn quantified_array(
@@ -352,6 +353,37 @@ fn pair_fields(
         );
     }
     Ok(left.into_iter().zip(right).collect())
+}
+
+/// `(a, b) IN ((1, 2), (3, 4))` implies `a IN (1, 3)` and `b IN (2, 4)`, which an index can answer.
+/// Neither is false unless the whole is, nor null if the whole is true.
+fn field_lists(tests: &[Expr]) -> Vec<Expr> {
+    fn compared(test: &Expr, field: usize) -> Option<(&Expr, &Expr)> {
+        let Expr::And(fields) = test else {
+            return None;
+        };
+        let Expr::Compare(CompareOp::Eq, column, value) = fields.get(field)? else {
+            return None;
+        };
+        let varies = value
+            .any(&mut |part| !matches!(part, Expr::Const(_) | Expr::Param(..) | Expr::Cast { .. }));
+        (column.as_var().is_some() && !varies).then_some((column, value))
+    }
+    let [first @ Expr::And(fields), _, ..] = tests else {
+        return Vec::new();
+    };
+    let list = |field| {
+        let (column, model) = compared(first, field)?;
+        let values = tests.iter().map(|test| {
+            let (other, value) = compared(test, field)?;
+            (other == column && value.ty() == model.ty()).then(|| value.clone())
+        });
+        Some(Expr::InList(
+            Box::new(column.clone()),
+            values.collect::<Option<_>>()?,
+        ))
+    };
+    (0..fields.len()).filter_map(list).collect()
 }
 
 fn list_type((input, _): &Operand, items: &[Operand]) -> Option<Type> {
