@@ -122,11 +122,13 @@ pub(crate) fn register(registry: &mut Registry) {
         registry.set(
             "regexp_matches",
             texts(Type::TEXT.array_of()),
-            |values, _| by_regex(values, regex::all_matches),
+            |values, environment| by_regex(values, environment, regex::all_matches),
         );
-        registry.set("regexp_split_to_table", texts(Type::TEXT), |values, _| {
-            by_regex(values, regex::split)
-        });
+        registry.set(
+            "regexp_split_to_table",
+            texts(Type::TEXT),
+            |values, environment| by_regex(values, environment, regex::split),
+        );
         let split = registry.set("string_to_table", texts(Type::TEXT), |values, _| {
             let text = |position| text_at(values, position);
             text::split(text(0).unwrap_or_default(), text(1), text(2)).map(listed)
@@ -181,9 +183,13 @@ fn text_at(values: &[Value], position: usize) -> Option<&str> {
     values.get(position)?.as_str()
 }
 
-fn by_regex(values: &[Value], rows: fn(&str, &str, &str) -> Result<Vec<Value>>) -> Result<SetRows> {
+fn by_regex(
+    values: &[Value],
+    environment: &dyn Environment,
+    rows: fn(&dyn Environment, &str, &str, &str) -> Result<Vec<Value>>,
+) -> Result<SetRows> {
     let text = |position| text_at(values, position).unwrap_or_default();
-    rows(text(0), text(1), text(2)).map(listed)
+    rows(environment, text(0), text(1), text(2)).map(listed)
 }
 
 fn elements(value: &Value) -> Result<SetRows> {

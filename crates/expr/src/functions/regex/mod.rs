@@ -10,6 +10,7 @@ use fancy_regex::{Captures, RegexBuilder};
 
 use super::text::{append, byte_offset, length};
 use super::{array, invalid_parameter};
+use crate::Environment;
 use crate::registry::Registry;
 use crate::registry::native::{Argument, Bool, Bpchar, Int4, Text, TextArray};
 use crate::registry::prepared::{Prepare, Prepared, cached};
@@ -61,8 +62,8 @@ macro_rules! with_defaults {
     ($registry:ident, $name:literal, $body:ident($($given:ident: $ty:ty),*
         $(; $next:ident: $next_ty:ty = $default:expr $(, $rest:ident: $rest_ty:ty = $other:expr)*)?)
         -> $result:ty) => {
-        $registry.add::<($($ty),*), $result>($name, |_, ($($given),*)| {
-            $body($($given,)* $($default $(, $other)*)?)
+        $registry.add::<($($ty),*), $result>($name, |call, ($($given),*)| {
+            $body(call.environment, $($given,)* $($default $(, $other)*)?)
         });
         with_defaults!(@longer $registry, $name, $body, $result, ($($given: $ty),*)
             $($next: $next_ty = $default $(, $rest: $rest_ty = $other)*)?);
@@ -94,8 +95,15 @@ fn searching(registry: &mut Registry) {
 }
 
 fn replacing(registry: &mut Registry) {
-    fn by_flags(text: &str, pattern: &str, new: &str, flags: &str) -> Result<Cow<'static, str>> {
+    fn by_flags(
+        environment: &dyn Environment,
+        text: &str,
+        pattern: &str,
+        new: &str,
+        flags: &str,
+    ) -> Result<Cow<'static, str>> {
         replace(
+            environment,
             text,
             pattern,
             new,
@@ -171,10 +179,20 @@ impl Regex {
     }
 
     /// The matches from a byte offset on. An empty one may directly follow another, as in PostgreSQL.
-    fn matches<'t>(&self, text: &'t str, start: usize) -> impl Iterator<Item = Result<Match<'t>>> {
+    fn matches<'t>(
+        &self,
+        environment: &dyn Environment,
+        text: &'t str,
+        start: usize,
+    ) -> impl Iterator<Item = Result<Match<'t>>> {
         let mut next = Some(start);
         std::iter::from_fn(move || {
-            let found = self.find(text, next.take()?).transpose()?;
+            let from = next.take()?;
+            // Each search may read all the rest of the text.
+            let found = environment
+                .check_interrupt()
+                .and_then(|()| self.find(text, from));
+            let found = found.transpose()?;
             next = found.as_ref().ok().and_then(|found| match found.span() {
                 (start, end) if start < end => Some(end),
                 (_, end) => text[end..].chars().next().map(|c| end + c.len_utf8()),
@@ -184,7 +202,7 @@ impl Regex {
     }
 
     fn first_group<'t>(&self, text: &'t str) -> Result<Option<Cow<'t, str>>> {
-        let found = self.matches(text, 0).next().transpose()?;
+        let found = self.find(text, 0)?;
         Ok(found.and_then(|found| found.groups().next()?.map(Cow::from)))
     }
 }
@@ -240,41 +258,54 @@ fn bad_value(name: &str, value: i32) -> Error {
 
 /// The matches from the character at `start` on.
 fn matches_from<'t>(
+    environment: &dyn Environment,
     regex: &Regex,
     text: &'t str,
     start: i32,
 ) -> Result<impl Iterator<Item = Result<Match<'t>>>> {
     let skipped = at_least("start", start, 1)? - 1;
     let within = skipped == 0 || skipped <= length(text);
-    let matches = within.then(|| regex.matches(text, byte_offset(text, skipped)));
+    let matches = within.then(|| regex.matches(environment, text, byte_offset(text, skipped)));
     Ok(matches.into_iter().flatten())
 }
 
-fn like(text: &str, pattern: &str, flags: &str) -> Result<bool> {
+fn like(_: &dyn Environment, text: &str, pattern: &str, flags: &str) -> Result<bool> {
     compile(pattern, flags)?.is_match(text)
 }
 
-fn first_match(text: &str, pattern: &str, flags: &str) -> Result<Option<Vec<Value>>> {
-    let found = compile(pattern, flags)?
-        .matches(text, 0)
-        .next()
-        .transpose()?;
+fn first_match(
+    _: &dyn Environment,
+    text: &str,
+    pattern: &str,
+    flags: &str,
+) -> Result<Option<Vec<Value>>> {
+    let found = compile(pattern, flags)?.find(text, 0)?;
     Ok(found.map(|found| found.group_values()))
 }
 
 /// The rows of `regexp_matches`.
-pub fn all_matches(text: &str, pattern: &str, flags: &str) -> Result<Vec<Value>> {
+pub fn all_matches(
+    environment: &dyn Environment,
+    text: &str,
+    pattern: &str,
+    flags: &str,
+) -> Result<Vec<Value>> {
     let limit = if flags.contains('g') { usize::MAX } else { 1 };
     let regex = compile_any(pattern, flags)?;
-    let matches = regex.matches(text, 0).take(limit);
+    let matches = regex.matches(environment, text, 0).take(limit);
     let rows = matches.map(|found| found.map(|found| Value::array(found.group_values())));
     itertools::process_results(rows, |rows| array::collect(rows))?
 }
 
-pub fn split(text: &str, pattern: &str, flags: &str) -> Result<Vec<Value>> {
+pub fn split(
+    environment: &dyn Environment,
+    text: &str,
+    pattern: &str,
+    flags: &str,
+) -> Result<Vec<Value>> {
     let mut fields = Vec::new();
     let (mut field_start, mut previous_end) = (0, 0);
-    for found in compile(pattern, flags)?.matches(text, 0) {
+    for found in compile(pattern, flags)?.matches(environment, text, 0) {
         let (start, end) = found?.span();
         // An empty match separates nothing at either end of the text, or right after another match.
         if start < text.len() && end > previous_end {
@@ -288,13 +319,21 @@ pub fn split(text: &str, pattern: &str, flags: &str) -> Result<Vec<Value>> {
     Ok(fields)
 }
 
-fn count(text: &str, pattern: &str, start: i32, flags: &str) -> Result<i32> {
+fn count(
+    environment: &dyn Environment,
+    text: &str,
+    pattern: &str,
+    start: i32,
+    flags: &str,
+) -> Result<i32> {
     let regex = compile(pattern, flags)?;
-    matches_from(&regex, text, start)?.try_fold(0, |count, found| found.map(|_| count + 1))
+    matches_from(environment, &regex, text, start)?
+        .try_fold(0, |count, found| found.map(|_| count + 1))
 }
 
 /// The byte range of one group of the nth match.
 fn locate(
+    environment: &dyn Environment,
     text: &str,
     regex: &Regex,
     start: i32,
@@ -302,7 +341,7 @@ fn locate(
     group: i32,
 ) -> Result<Option<std::ops::Range<usize>>> {
     let (nth, group) = (at_least("n", nth, 1)?, at_least("subexpr", group, 0)?);
-    let mut matches = matches_from(regex, text, start)?;
+    let mut matches = matches_from(environment, regex, text, start)?;
     matches
         .by_ref()
         .take(nth - 1)
@@ -320,6 +359,7 @@ fn locate(
 }
 
 fn substring<'t>(
+    environment: &dyn Environment,
     text: &'t str,
     pattern: &str,
     start: i32,
@@ -327,11 +367,20 @@ fn substring<'t>(
     flags: &str,
     group: i32,
 ) -> Result<Option<Cow<'t, str>>> {
-    let range = locate(text, &*compile(pattern, flags)?, start, nth, group)?;
+    let range = locate(
+        environment,
+        text,
+        &*compile(pattern, flags)?,
+        start,
+        nth,
+        group,
+    )?;
     Ok(range.map(|range| text[range].into()))
 }
 
+#[expect(clippy::too_many_arguments, reason = "the parameters of regexp_instr")]
 fn position(
+    environment: &dyn Environment,
     text: &str,
     pattern: &str,
     start: i32,
@@ -343,13 +392,21 @@ fn position(
     if !matches!(end, 0 | 1) {
         return Err(bad_value("endoption", end));
     }
-    let range = locate(text, &*compile(pattern, flags)?, start, nth, group)?;
+    let range = locate(
+        environment,
+        text,
+        &*compile(pattern, flags)?,
+        start,
+        nth,
+        group,
+    )?;
     let offset = range.map(|range| if end == 0 { range.start } else { range.end });
     Ok(offset.map_or(0, |offset| length(&text[..offset]) as i32 + 1))
 }
 
 /// Replaces the nth match, or all if `nth` is zero.
 fn replace(
+    environment: &dyn Environment,
     text: &str,
     pattern: &str,
     replacement: &str,
@@ -362,7 +419,10 @@ fn replace(
     let mut output = String::new();
     let mut copied = 0;
     let limit = if nth == 0 { usize::MAX } else { nth };
-    for (index, found) in matches_from(&regex, text, start)?.take(limit).enumerate() {
+    for (index, found) in matches_from(environment, &regex, text, start)?
+        .take(limit)
+        .enumerate()
+    {
         let found = found?;
         if index + 1 >= nth {
             let (start, end) = found.span();
