@@ -244,3 +244,23 @@ async fn workers_take_each_job_exactly_once() {
     taken.sort_unstable();
     assert_eq!(taken, (1..=200).collect::<Vec<_>>());
 }
+
+#[tokio::test]
+async fn a_key_that_the_snapshot_still_shows_is_not_taken() {
+    let pair = Pair::new().await;
+    for (freed, taken) in [(1, "(1, 'x', 0)"), (2, "(9, 'b', 0)")] {
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT * FROM accounts";
+        rows(&pair.second, begin).await;
+        let delete = format!("DELETE FROM accounts WHERE id = {freed}");
+        rows(&pair.first, &delete).await;
+        let insert = format!("INSERT INTO accounts VALUES {taken}");
+        assert_eq!(state(pair.second.simple_query(&insert).await), "40001");
+        rows(&pair.second, "ROLLBACK").await;
+    }
+    let own_keys = "BEGIN ISOLATION LEVEL REPEATABLE READ;
+        UPDATE accounts SET id = 1;
+        WITH gone AS (DELETE FROM accounts RETURNING *) INSERT INTO accounts SELECT 3, owner, 5 FROM gone;
+        COMMIT";
+    rows(&pair.second, own_keys).await;
+    pair.expect(BALANCES, &["3|5"]).await;
+}

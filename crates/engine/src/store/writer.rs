@@ -208,6 +208,12 @@ impl<'a> TableWriter<'a> {
     fn store(&self, index: &Index, entries: &Entries) -> Result<Option<usize>> {
         let space = index_space(self.table, index);
         let access = &self.context.access;
+        if index.is_unique()
+            && self.context.isolation != Isolation::ReadCommitted
+            && !self.table.secondary_indexes().is_empty()
+        {
+            self.require_not_freed_by_others(index, entries)?;
+        }
         let duplicate = access.insert(space, entries, index.is_unique())?;
         if let Some(position) = duplicate
             && self.context.isolation == Isolation::Serializable
@@ -215,6 +221,26 @@ impl<'a> TableWriter<'a> {
             self.require_not_seen_absent(index, entries.key(position))?;
         }
         Ok(duplicate)
+    }
+
+    /// The snapshot still shows a row whose key a later commit has freed. Taking that key would hide the
+    /// row in one index and leave its entries in the others, which would then disagree.
+    fn require_not_freed_by_others(&self, index: &Index, entries: &Entries) -> Result<()> {
+        let access = &self.context.access;
+        let view = self.context.view.untracked();
+        let space = index_space(self.table, index);
+        let keys: Vec<&[u8]> = entries.keys().collect();
+        let seen = access.get_many(&view, space, &keys)?;
+        for (key, _) in keys.iter().zip(seen).filter(|(_, seen)| seen.is_some()) {
+            let locked = access.lock(&view, space, key)?;
+            if locked.change == Change::ByOthers && locked.value.is_none() {
+                return Err(Error::new(
+                    SqlState::SERIALIZATION_FAILURE,
+                    "could not serialize access due to concurrent delete",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// A transaction that looked for a key, and then finds it taken, could not have run alone. Clients
