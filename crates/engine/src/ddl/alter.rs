@@ -13,6 +13,10 @@ use super::rewrite::RowScope;
 use crate::catalog::{Change, Object};
 use crate::store::index_space;
 
+/// The column copy repeats a default for each row that lacks it, and sizes its work by the stored rows.
+/// So a larger one is stored in the rows, where it is counted.
+const MAX_UNSTORED_DEFAULT_BYTES: usize = 256;
+
 impl Definer<'_> {
     pub(super) fn alter_table(&mut self, table: &Table, actions: &[AlterAction]) -> Result<()> {
         self.lock(table.oid, TableLock::Exclusive)?;
@@ -38,7 +42,7 @@ impl Definer<'_> {
         Ok(())
     }
 
-    /// Stored rows are left alone unless each needs a value of its own.
+    /// Stored rows are left alone unless each needs a value of its own, or the value is large.
     fn add_column(&mut self, table: &mut Table, new: &NewColumn) -> Result<()> {
         self.attach_column(table, new)?;
         self.put_table(table);
@@ -53,8 +57,16 @@ impl Definer<'_> {
                 Ok(())
             });
         }
+        let value = default.eval_constant(&context, &[])?;
+        if value.heap_size() > MAX_UNSTORED_DEFAULT_BYTES {
+            let old = table.clone();
+            return self.rewrite(&old, table, |row| {
+                row[usize::from(id.0)] = value.clone();
+                Ok(())
+            });
+        }
         let column = column_mut(table, id)?;
-        column.missing = default.eval_constant(&context, &[])?;
+        column.missing = value;
         if column.not_null && column.missing.is_null() {
             self.set_not_null(table, id)?;
         }

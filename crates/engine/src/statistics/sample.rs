@@ -1,11 +1,9 @@
 //! A uniform sample of a table's rows, and the statistics drawn from it.
 
 use albireo_schema::{ColumnStatistics, Table, TableStatistics};
-use albireo_types::{Result, Value};
+use albireo_types::{Result, Value, row};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-
-use crate::store::decode_row;
 
 /// PostgreSQL's default sample, which is enough for a histogram of 100 buckets.
 const SAMPLE_ROWS: usize = 30_000;
@@ -69,16 +67,21 @@ impl Sample {
         if self.rows.is_empty() {
             return Ok(statistics);
         }
-        let mut columns = vec![Vec::new(); table.width.into()];
-        let mut row = Vec::new();
-        for stored in &self.rows {
-            decode_row(table, stored, &mut row)?;
-            for (column, value) in columns.iter_mut().zip(row.drain(..)) {
-                column.push(value);
-            }
-        }
+        // One column at a time, since decoded values can take many times the sample's bytes.
+        let readers = self.rows.iter().map(|stored| row::Reader::new(stored));
+        let mut readers = readers.collect::<Result<Vec<_>>>()?;
+        let mut position = 0;
         for column in &table.columns {
-            let values = std::mem::take(&mut columns[usize::from(column.id.0)]);
+            let wanted = usize::from(column.id.0);
+            let values = readers.iter_mut().map(|reader| {
+                if wanted >= reader.width() {
+                    return Ok(column.missing.clone());
+                }
+                (position..wanted).try_for_each(|_| reader.skip())?;
+                reader.next()
+            });
+            let values = values.collect::<Result<_>>()?;
+            position = wanted + 1;
             statistics
                 .columns
                 .insert(column.id, describe(values, table_rows));
