@@ -8,9 +8,10 @@
 //! - `kernel` compiles expressions, and `data` is what they work on.
 //! - `operator` scans, joins and aggregates. Sorting, limits and exchanges between threads are
 //!   DataFusion's, to which a run of our own operators is one leaf.
-//! - `runtime` has the threads and the memory pool.
+//! - `runtime` has the threads and the memory pool, and `environment` tells long loops when to stop.
 
 mod data;
+mod environment;
 mod kernel;
 mod key_set;
 mod lower;
@@ -24,7 +25,9 @@ use std::path::Path;
 use albireo_engine::analytic::{AnalyticEngine, AnalyticHost, BatchStream};
 use albireo_sql::plan::{Plan, Query};
 use albireo_types::{MemoryBudget, Result};
+use futures::{StreamExt, stream};
 
+use crate::environment::{AbandonOnDrop, RunEnvironment};
 use crate::lower::Lowering;
 use crate::runtime::Runtime;
 
@@ -43,8 +46,8 @@ impl Analytics {
 }
 
 impl AnalyticEngine for Analytics {
-    fn supports(&self, plan: &Plan, _: &Query) -> bool {
-        lower::supports(plan)
+    fn supports(&self, plan: &Plan, query: &Query) -> bool {
+        lower::supports(plan, query)
     }
 
     fn start<'a>(
@@ -53,7 +56,14 @@ impl AnalyticEngine for Analytics {
         query: &'a Query,
         host: &mut dyn AnalyticHost<'a>,
     ) -> Result<BatchStream> {
-        let relation = Lowering::new(query, host, &self.runtime).lower_root(plan)?;
-        Ok(self.runtime.run(relation.schema(), relation.streams))
+        let environment = RunEnvironment::new(host.environment().format().clone());
+        let guard = AbandonOnDrop(environment.clone());
+        let relation = Lowering::new(query, host, &self.runtime, environment).lower_root(plan)?;
+        let mut batches = self.runtime.run(relation.schema(), relation.streams);
+        let guarded = stream::poll_fn(move |context| {
+            let _lives_with_the_stream = &guard;
+            batches.poll_next_unpin(context)
+        });
+        Ok(guarded.boxed())
     }
 }

@@ -408,12 +408,18 @@ async fn cancel_and_statement_timeout_stop_work_and_waits() {
     rows(&holder, "INSERT INTO t SELECT generate_series(1, 2000)").await;
     rows(&holder, "BEGIN; SELECT * FROM t WHERE a = 1 FOR UPDATE").await;
     let join = "SELECT count(*) FROM t x, t y, t z, t w WHERE x.a + y.a + z.a + w.a < 0";
+    let window = "SELECT sum(x.a) OVER (ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW) \
+                  FROM t x, t y WHERE y.a <= 100";
+    let pattern = "SELECT regexp_count(repeat('a', 100000 + a), 'a*b|a') FROM t WHERE a < 3";
 
     for (engine, sql) in [
         ("row", ENDLESS),
         ("row", "DELETE FROM t"),
         ("row", join),
+        ("row", pattern),
         ("column", join),
+        ("column", window),
+        ("column", pattern),
     ] {
         rows(&client, &format!("SET albireo.engine = '{engine}'")).await;
         // A request that comes before its statement is forgotten, so keep asking.
@@ -442,6 +448,9 @@ async fn cancel_and_statement_timeout_stop_work_and_waits() {
             "{sql}"
         );
     }
+    // Cancelled work that went on would keep the one analytic thread from this report.
+    let report = tokio::time::timeout(PATIENCE, rows(&client, "SELECT sum(a) FROM t"));
+    assert_eq!(report.await.unwrap(), ["2001000"]);
     assert_eq!(rows(&holder, "SELECT count(*) FROM t").await, ["2000"]);
 }
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use albireo_expr::vector::{self, Datum};
 use albireo_expr::{Environment, Expr, Scope, SubqueryId, VarId, Volatility};
 use albireo_types::column::Reader;
-use albireo_types::{Error, FormatSettings, Result, Type, Value};
+use albireo_types::{Error, Result, Type, Value};
 use arrow::array::ArrayRef;
 
 use super::{Compiled, Compiler, Kernel};
 use crate::data::{Column, Range, Shape};
+use crate::environment::RunEnvironment;
 
 /// The most entries in a table of a function's results.
 const MOST_TABULATED: u128 = 1 << 16;
@@ -21,7 +22,7 @@ struct Node {
     /// For each child, its value if that is constant.
     constants: Vec<Option<Value>>,
     shape: Shape,
-    settings: Arc<FormatSettings>,
+    environment: Arc<RunEnvironment>,
 }
 
 impl Compiler<'_> {
@@ -36,7 +37,7 @@ impl Compiler<'_> {
             types: arguments.iter().map(|argument| argument.shape.ty).collect(),
             constants: arguments.iter().map(Compiled::as_constant).collect(),
             shape: Shape::of_type(expr.ty()),
-            settings: self.settings.clone(),
+            environment: self.environment.clone(),
         };
         let shape = node.shape;
         let arguments = arguments.into_iter().zip(&node.constants);
@@ -127,12 +128,21 @@ impl Node {
             })
             .collect();
         let result = match (&self.expr, arguments.as_slice()) {
-            (Expr::Call(function, _, ty), _) => {
-                vector::call(function, &arguments, &self.types, *ty, rows, &self.settings)?
-            }
-            (Expr::Cast { to, explicit, .. }, [Datum::Array(input)]) => {
-                vector::cast(input, self.types[0], *to, *explicit, &self.settings)?
-            }
+            (Expr::Call(function, _, ty), _) => vector::call(
+                function,
+                &arguments,
+                &self.types,
+                *ty,
+                rows,
+                &*self.environment,
+            )?,
+            (Expr::Cast { to, explicit, .. }, [Datum::Array(input)]) => vector::cast(
+                input,
+                self.types[0],
+                *to,
+                *explicit,
+                self.environment.format(),
+            )?,
             _ => self.interpret(&arguments, rows)?,
         };
         self.shape.conform(result, self.shape.ty)
@@ -151,7 +161,7 @@ impl Node {
                 .iter()
                 .map(|value| value.clone().unwrap_or_default())
                 .collect(),
-            settings: &self.settings,
+            environment: &self.environment,
         };
         let results = (0..rows).map(|row| {
             for (position, reader) in &readers {
@@ -166,7 +176,7 @@ impl Node {
 /// The scope of a [`Node`], which has no parameters or subqueries: those are constant children.
 struct Children<'a> {
     values: Vec<Value>,
-    settings: &'a FormatSettings,
+    environment: &'a RunEnvironment,
 }
 
 impl Scope for Children<'_> {
@@ -179,7 +189,7 @@ impl Scope for Children<'_> {
     }
 
     fn environment(&self) -> &dyn Environment {
-        self.settings
+        self.environment
     }
 
     fn subquery(&mut self, _: SubqueryId, _: &[Value]) -> Result<Value> {

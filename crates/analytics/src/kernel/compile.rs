@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use albireo_expr::{Builtin, CompareOp, Expr, Scope, VarId, Volatility};
 use albireo_types::column::Layout;
-use albireo_types::{FormatSettings, Kind, Result, Type, Value};
+use albireo_types::{Kind, Result, Type, Value};
 use arrow::array::new_null_array;
 use arrow::buffer::BooleanBuffer;
 
@@ -13,6 +13,7 @@ use super::{
     Branch, Compiled, Condition, Conjunction, Kernel, arithmetic, booleans, compare, convert, float,
 };
 use crate::data::Shape;
+use crate::environment::RunEnvironment;
 
 pub struct Compiler<'a> {
     /// Evaluates whatever reads no input column.
@@ -22,13 +23,18 @@ pub struct Compiler<'a> {
     computed: Vec<(Expr, usize)>,
     /// Roughly how many rows the kernels will see.
     pub rows: f64,
-    pub settings: Arc<FormatSettings>,
+    pub environment: Arc<RunEnvironment>,
 }
 
 impl<'a> Compiler<'a> {
-    pub fn new(scope: &'a mut dyn Scope, inputs: &[(VarId, Shape)], rows: f64) -> Self {
+    pub fn new(
+        scope: &'a mut dyn Scope,
+        inputs: &[(VarId, Shape)],
+        rows: f64,
+        environment: Arc<RunEnvironment>,
+    ) -> Self {
         Self {
-            settings: Arc::new(scope.environment().format().clone()),
+            environment,
             scope,
             inputs: inputs.to_vec(),
             computed: Vec::new(),
@@ -87,8 +93,25 @@ impl<'a> Compiler<'a> {
                 *ty,
             ),
             Expr::InList(input, items) => self.in_list(input, items),
+            Expr::Quantified { array, .. } if array.as_constant().is_none() => {
+                match self.with_known_array(expr, array) {
+                    Some(known) => self.compile(&known),
+                    None => self.eager(expr),
+                }
+            }
             _ => self.eager(expr),
         }
+    }
+
+    /// Folding turns `= ANY` of a subquery's array into a lookup in a set.
+    fn with_known_array(&mut self, test: &Expr, array: &Expr) -> Option<Expr> {
+        let value = self.try_constant(array)?;
+        let mut known = test.clone();
+        if let Expr::Quantified { array, .. } = &mut known {
+            **array = Expr::constant(value, array.ty());
+        }
+        known.fold(self.scope.environment());
+        Some(known)
     }
 
     pub fn compile_all<'e>(

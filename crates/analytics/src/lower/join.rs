@@ -90,7 +90,8 @@ impl<'a> Lowering<'a, '_> {
             right_shapes: right.shapes(),
             left_key,
             right_key,
-            conditions: Compiler::new(self.host, &both, join.left.rows).conjunction(&conditions)?,
+            conditions: Compiler::new(self.host, &both, join.left.rows, self.environment.clone())
+                .conjunction(&conditions)?,
             published,
             memory: self.host.memory().clone(),
         };

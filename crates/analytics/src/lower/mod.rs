@@ -22,6 +22,7 @@ use futures::{StreamExt, stream};
 pub use support::supports;
 
 use crate::data::{CHUNK_ROWS, Chunk, Shape};
+use crate::environment::RunEnvironment;
 use crate::kernel::{Compiled, Compiler, Kernel};
 use crate::operator::aggregate::Groups;
 use crate::operator::scan::KeySlot;
@@ -58,6 +59,7 @@ pub struct Lowering<'a, 'run> {
     query: &'a Query,
     host: &'run mut dyn AnalyticHost<'a>,
     runtime: &'run Runtime,
+    environment: Arc<RunEnvironment>,
 }
 
 impl<'a, 'run> Lowering<'a, 'run> {
@@ -65,11 +67,13 @@ impl<'a, 'run> Lowering<'a, 'run> {
         query: &'a Query,
         host: &'run mut dyn AnalyticHost<'a>,
         runtime: &'run Runtime,
+        environment: Arc<RunEnvironment>,
     ) -> Self {
         Self {
             query,
             host,
             runtime,
+            environment,
         }
     }
 
@@ -157,6 +161,7 @@ impl<'a, 'run> Lowering<'a, 'run> {
             self.host,
             &relation.columns,
             plan.rows.min(relation.most_rows as f64),
+            self.environment.clone(),
         )
     }
 

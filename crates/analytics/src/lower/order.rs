@@ -199,7 +199,7 @@ impl<'a> Lowering<'a, '_> {
                 .compiler(&relation, input)
                 .compile_all(window.order_by.iter().map(|key| &key.expr))?,
             calls,
-            settings: Arc::new(self.host.environment().format().clone()),
+            environment: self.environment.clone(),
             memory: self.host.memory().clone(),
         };
         Ok(Relation {

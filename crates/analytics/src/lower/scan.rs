@@ -26,7 +26,12 @@ impl<'a> Lowering<'a, '_> {
         let position = |var: VarId| columns.iter().position(|(column, _)| *column == var);
 
         let most_rows = scan.rows() as u64;
-        let mut compiler = Compiler::new(self.host, &columns, most_rows as f64);
+        let mut compiler = Compiler::new(
+            self.host,
+            &columns,
+            most_rows as f64,
+            self.environment.clone(),
+        );
         let filter = compiler.conjunction(&plan.filter)?;
         let ranges = filter
             .conditions()

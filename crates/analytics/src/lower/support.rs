@@ -1,15 +1,20 @@
 //! The allow-list: which operators mean the same here as in the row executor.
 
 use albireo_expr::{Expr, Volatility};
-use albireo_sql::plan::{Op, Plan, VarSet};
+use albireo_sql::plan::{Op, Plan, Query, VarSet};
 
 /// Compiling takes time with the square of an expression's depth.
 const DEEPEST_EXPRESSION: usize = 200;
 
-pub fn supports(plan: &Plan) -> bool {
+pub fn supports(plan: &Plan, query: &Query) -> bool {
     let mut supported = match &plan.op {
         Op::Scan(scan) => scan.key.is_none(),
-        Op::Join(join) => !join.lateral,
+        Op::Join(join) => {
+            // Each pair would get its own copy of an array, where the row executor shares one.
+            let mut vars = join.left.output.iter().chain(&join.right.output);
+            let copies_arrays = join.keys.is_empty() && vars.any(|var| query.var_type(*var).array);
+            !join.lateral && !copies_arrays
+        }
         Op::Limit { ties, .. } => ties.is_empty(),
         Op::Filter { .. }
         | Op::Project { .. }

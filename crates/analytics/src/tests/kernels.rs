@@ -1,11 +1,12 @@
 use albireo_expr::{CompareOp, Expr, VarId};
 use albireo_types::column;
-use albireo_types::{MemoryBudget, Numeric, Result, Type, Value};
+use albireo_types::{FormatSettings, MemoryBudget, Numeric, Result, Type, Value};
 use rand::RngExt;
 
 use super::generate::{Generator, call, column_types};
 use super::host::{Host, Row};
 use crate::data::{Chunk, Picks, Shape};
+use crate::environment::RunEnvironment;
 use crate::kernel::Compiler;
 
 const ROWS: usize = 70;
@@ -54,6 +55,7 @@ impl Table {
             &mut self.host,
             &self.columns,
             self.generator.pick(&[1.0, 1000.0]),
+            RunEnvironment::new(FormatSettings::default()),
         )
     }
 }
@@ -200,9 +202,14 @@ fn rounded_quotients_equal_the_exact_ones_rounded() {
             call(generator.pick(&["floor", "ceil"]), vec![quotient.clone()]),
             Expr::compare(op, quotient.clone(), bound),
         ] {
-            let mut compiled = Compiler::new(&mut host, &shapes, 1.0)
-                .compile(&expr)
-                .unwrap();
+            let mut compiled = Compiler::new(
+                &mut host,
+                &shapes,
+                1.0,
+                RunEnvironment::new(FormatSettings::default()),
+            )
+            .compile(&expr)
+            .unwrap();
             let results = compiled
                 .kernel
                 .evaluate(&Chunk::new(arrays.to_vec(), ROWS))

@@ -13,7 +13,7 @@ use arrow::datatypes::DataType;
 use itertools::Itertools;
 
 use crate::function::{ArgumentTypes, Call};
-use crate::{Function, Volatility};
+use crate::{Environment, Function, Volatility};
 use columns::{Input, Writer};
 
 #[derive(Clone, Debug)]
@@ -29,10 +29,10 @@ pub fn call(
     types: &[Type],
     result: Type,
     rows: usize,
-    format: &FormatSettings,
+    environment: &dyn Environment,
 ) -> Result<ArrayRef> {
     let call = Call {
-        environment: format,
+        environment,
         types: ArgumentTypes::Listed(types),
         result,
     };

@@ -560,7 +560,7 @@ impl Planner<'_> {
             subset,
             arguments: inputs.into_iter().map(|input| input.kernel).collect(),
             skips_nulls: false,
-            states: states::general_states(call.clone(), types, self.compiler.settings.clone()),
+            states: states::general_states(call.clone(), types, self.compiler.environment.clone()),
             shape: Shape::of_type(call.ty),
         };
         Ok(self.add(None, measure))

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use albireo_expr::{Accumulator, AggregateCall};
 use albireo_types::column::{Layout, Reader};
-use albireo_types::{Error, FormatSettings, Result, SqlState, Type, Value, compare_floats};
+use albireo_types::{Error, Result, SqlState, Type, Value, compare_floats};
 use arrow::array::{ArrayRef, AsArray, ByteView, Float64Array, StringViewArray};
 use arrow::datatypes::Float64Type;
 
 use super::groups::Groups;
 use crate::data::{Chunk, Column, Lane, Range, Shape};
+use crate::environment::RunEnvironment;
 
 /// `count` is the number of groups so far.
 pub trait States: Any + Send {
@@ -316,7 +317,7 @@ impl States for Texts {
 pub fn general_states(
     call: AggregateCall,
     types: Vec<Type>,
-    settings: Arc<FormatSettings>,
+    environment: Arc<RunEnvironment>,
 ) -> NewStates {
     let call = Arc::new(call);
     Arc::new(move || {
@@ -325,7 +326,7 @@ pub fn general_states(
             heap_bytes: 0,
             call: call.clone(),
             types: types.clone(),
-            settings: settings.clone(),
+            environment: environment.clone(),
         })
     })
 }
@@ -335,7 +336,7 @@ struct General {
     heap_bytes: usize,
     call: Arc<AggregateCall>,
     types: Vec<Type>,
-    settings: Arc<FormatSettings>,
+    environment: Arc<RunEnvironment>,
 }
 
 impl General {
@@ -349,7 +350,7 @@ impl General {
     fn add(&mut self, group: u32, values: &[Value]) -> Result<()> {
         let state = &mut self.states[group as usize];
         let before = state.heap_size();
-        state.update(values, &*self.settings)?;
+        state.update(values, &*self.environment)?;
         self.heap_bytes = (self.heap_bytes + state.heap_size()).saturating_sub(before);
         Ok(())
     }
@@ -375,7 +376,7 @@ impl States for General {
     fn merge(&mut self, other: &dyn States, groups: &[u32], count: usize) -> Result<()> {
         self.grow(count);
         for (state, &group) in same_type::<Self>(other)?.states.iter().zip(groups) {
-            self.add(group, &[state.finish(&*self.settings)?])?;
+            self.add(group, &[state.finish(&*self.environment)?])?;
         }
         Ok(())
     }
@@ -385,7 +386,7 @@ impl States for General {
         let results = self
             .states
             .into_iter()
-            .map(|state| state.finish(&*self.settings));
+            .map(|state| state.finish(&*self.environment));
         Shape::of_type(self.call.ty).build(&results.collect::<Result<Vec<_>>>()?)
     }
 

@@ -21,7 +21,7 @@ use crate::data::{Chunk, Column, Lane, Picks, Shape, bits};
 use crate::kernel::{Conjunction, Kernel, booleans};
 use crate::key_set::KeySet;
 use crate::runtime::in_parallel;
-use table::{JoinTable, Pairs, Probe};
+use table::{JoinTable, Pairs, Probe, Wanted};
 
 /// The result has the columns of the sides that the kind offers, the left first, and then any mark.
 pub struct JoinSpec {
@@ -261,8 +261,12 @@ impl Prober {
                 .map(|mut matched| self.settle(probing.chunk, matched.finish()));
             return Ok(settled.unwrap_or_else(Chunk::empty));
         }
-        let first_only = only_tests_left(kind) && self.conditions.is_empty();
-        let pairs = self.stored.table.next_pairs(&mut probing.probe, first_only);
+        let wanted = match (only_tests_left(kind), self.conditions.is_empty()) {
+            (false, _) => Wanted::All,
+            (true, true) => Wanted::First,
+            (true, false) => Wanted::FirstToPass,
+        };
+        let pairs = self.stored.table.next_pairs(&mut probing.probe, wanted);
         let (joined, probe_rows, build_rows) = self.test(&probing.chunk, pairs)?;
         if marks_right(kind) {
             build_rows.iter().for_each(|&row| _ = self.stored.mark(row));

@@ -31,6 +31,17 @@ pub struct Pairs {
     pub build: Vec<u32>,
 }
 
+/// Which of a probing row's pairs the join needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    All,
+    First,
+    /// Only until one meets the conditions, so a long bucket is given out in pieces that double.
+    FirstToPass,
+}
+
+const FIRST_PIECE_PAIRS: u32 = 128;
+
 /// How far the probing of one chunk has come.
 pub struct Probe {
     /// The rows that passed the bitmap, and their keys.
@@ -149,8 +160,8 @@ impl JoinTable {
             .is_none_or(|stored| *stored == key)
     }
 
-    /// About a chunk of pairs. If `first_only`, a probing row is in at most one.
-    pub fn next_pairs(&self, probe: &mut Probe, first_only: bool) -> Pairs {
+    /// About a chunk of pairs, at most.
+    pub fn next_pairs(&self, probe: &mut Probe, wanted: Wanted) -> Pairs {
         if self.starts.is_empty() && self.keys.is_empty() {
             probe.next = probe.rows.len();
             return Pairs {
@@ -168,15 +179,22 @@ impl JoinTable {
         };
         for index in probe.next..probe.rows.len() {
             let (row, key, slots) = (probe.rows[index], probe.keys[index], &probe.slots[index]);
-            for slot in slots.start + std::mem::take(&mut probe.done)..slots.end {
-                if pairs.probe.len() >= CHUNK_ROWS {
+            let done = std::mem::take(&mut probe.done);
+            let most_pairs = match wanted {
+                Wanted::FirstToPass => {
+                    CHUNK_ROWS.min(pairs.probe.len() + done.max(FIRST_PIECE_PAIRS) as usize)
+                }
+                Wanted::All | Wanted::First => CHUNK_ROWS,
+            };
+            for slot in slots.start + done..slots.end {
+                if pairs.probe.len() >= most_pairs {
                     (probe.next, probe.done) = (index, slot - slots.start);
                     return pairs;
                 }
                 if self.holds(slot, key) {
                     pairs.probe.push(row);
                     pairs.build.push(self.rows[slot as usize]);
-                    if first_only {
+                    if wanted == Wanted::First {
                         break;
                     }
                 }

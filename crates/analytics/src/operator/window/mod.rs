@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use albireo_expr::window::{self, Partition};
 use albireo_expr::{SortKey, WindowCall};
-use albireo_types::{FormatSettings, MemoryBudget, Reservation, Result, Value};
+use albireo_types::{MemoryBudget, Reservation, Result, Value};
 use arrow::buffer::BooleanBuffer;
 use futures::TryStreamExt;
 
@@ -15,6 +15,7 @@ pub use native::Native;
 
 use super::{ChunkStream, Producer, produce};
 use crate::data::{Chunk, Column, Shape};
+use crate::environment::RunEnvironment;
 use crate::kernel::{Compiled, booleans};
 use native::Block;
 
@@ -29,7 +30,7 @@ pub struct WindowSpec {
     pub order_by: Vec<SortKey>,
     pub order_keys: Vec<Compiled>,
     pub calls: Vec<Call>,
-    pub settings: Arc<FormatSettings>,
+    pub environment: Arc<RunEnvironment>,
     pub memory: MemoryBudget,
 }
 
@@ -153,7 +154,11 @@ impl WindowSpec {
                     start_offset: &call.offsets[0],
                     end_offset: &call.offsets[1],
                 };
-                all.extend(window::evaluate(&call.call, &partition, &*self.settings)?);
+                all.extend(window::evaluate(
+                    &call.call,
+                    &partition,
+                    &*self.environment,
+                )?);
             }
             results.push(Shape::of_type(call.call.ty).build(&all)?.into());
         }
