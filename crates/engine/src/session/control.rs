@@ -182,7 +182,19 @@ impl Session {
     }
 
     fn set(&self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
-        self.state.settings.borrow_mut().set(name, value, local)
+        let isolation = self.settings().transaction.isolation;
+        self.state.settings.borrow_mut().set(name, value, local)?;
+        let in_savepoint = self
+            .block
+            .as_ref()
+            .is_some_and(|block| block.savepoint_depth() > 0);
+        if in_savepoint && self.settings().transaction.isolation != isolation {
+            return Err(Error::new(
+                SqlState::ACTIVE_SQL_TRANSACTION,
+                "SET TRANSACTION ISOLATION LEVEL must not be called in a subtransaction",
+            ));
+        }
+        Ok(())
     }
 
     fn show(&self, name: Option<&str>, output: &mut Output<'_>) -> Result<()> {

@@ -51,7 +51,12 @@ impl StatisticsStore {
             SPACE,
             Key::Statistics(StorageId(0)).kind(),
             |_, stored| {
-                let (storage, statistics) = decode(stored)?;
+                let Ok((storage, statistics)) = decode(stored) else {
+                    tracing::warn!(
+                        "a table's statistics are unreadable, and will be gathered again"
+                    );
+                    return Ok(());
+                };
                 let entry = Entry {
                     statistics,
                     counted: ChangeCounts::default(),

@@ -152,6 +152,10 @@ impl SettingsState {
 
     /// `None` resets it.
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
+        if value.is_none() && matches!(name, "transaction_isolation" | "transaction_read_only") {
+            let message = format!("parameter \"{name}\" cannot be reset");
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
         let initial = self.initial.clone();
         let value = value.unwrap_or_else(|| initial.get(name).map_or("", |(_, value)| value));
         let mut current = Settings::clone(&self.current);
