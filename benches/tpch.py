@@ -61,7 +61,9 @@ def run_albireo(
 def run_duckdb(connection: duckdb.DuckDBPyConnection, query: Query, repeats: int) -> Timing:
     if query.set_up:
         connection.execute(query.set_up.replace("create view", "create or replace temp view"))
-    return measure(lambda: connection.execute(query.select).fetchall(), repeats)
+    # DuckDB's grammar lacks the precision in the standard's query 1.
+    select = query.select.replace("day (3)", "day")
+    return measure(lambda: connection.execute(select).fetchall(), repeats)
 
 
 def faults(query: Query, ours: Timing, plan: str, theirs: Timing) -> list[str]:

@@ -4,10 +4,7 @@ use tpchgen::q_and_a::queries;
 
 /// The statements of query `number`, from 1 to 22.
 pub fn text(number: i32, scale: f64) -> Option<String> {
-    let mut text = queries::query(number)?
-        .replace(":s", "0")
-        // PostgreSQL's grammar has no precision after DAY.
-        .replace("day (3)", "day");
+    let mut text = queries::query(number)?.replace(":s", "0");
     let stock_fraction = format!("{:.10}", 0.0001 / scale);
     let parameters: &[&str] = match number {
         1 => &["90"],

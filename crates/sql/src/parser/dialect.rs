@@ -369,12 +369,16 @@ fn spelled_literal(parser: &mut Parser) -> Parse<Option<Expr>> {
     let Some((name, mut modifiers)) = type_name::parse_spelled(parser)? else {
         return Ok(None);
     };
-    if !matches!(parser.token(0), Token::EscapedStringLiteral(_)) {
+    let Token::EscapedStringLiteral(literal) = parser.token(0) else {
         return parser.unexpected();
-    }
+    };
+    let digits = literal.bytes().filter(u8::is_ascii_digit).count();
     let text = Expr::Value(parser.parse_value()?);
     if name.value == "interval" && modifiers.is_empty() {
         modifiers = type_name::parse_interval_fields(parser)?;
+        if matches!(modifiers.as_slice(), [first, last] if first == last) {
+            type_name::parse_leading_precision(parser, digits)?;
+        }
     }
     Ok(Some(cast(
         text,

@@ -151,6 +151,20 @@ pub(super) fn parse_interval_fields(parser: &mut Parser) -> Parse<Vec<TypeModifi
         .collect())
 }
 
+/// The SQL standard's `INTERVAL '90' DAY (3)`, which PostgreSQL lacks: the most digits that the literal
+/// may have. It does not change the value.
+pub(super) fn parse_leading_precision(parser: &mut Parser, digits: usize) -> Parse<()> {
+    if !parser.consume_token(&Token::LParen) {
+        return Ok(());
+    }
+    match parser.token(0) {
+        Token::Number(most, _) if most.parse().is_ok_and(|most: usize| digits <= most) => {}
+        _ => return parser.unexpected(),
+    }
+    parser.advance_token();
+    parser.expect_token(&Token::RParen).map(drop)
+}
+
 pub(super) fn interval_fields(first: &str, last: &str) -> Option<IntervalFields> {
     let field = |word| match word {
         "year" => Some(IntervalField::Year),
