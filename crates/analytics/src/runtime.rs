@@ -178,7 +178,14 @@ impl MemoryPool for BudgetPool {
 
     fn try_grow(&self, held: &MemoryReservation, bytes: usize) -> datafusion_common::Result<()> {
         let mut charged = self.charged.lock();
-        let fits = charged.bytes().saturating_add(bytes) <= self.limit
+        // Spilling takes memory too, for a merge that cannot give way. It must not lose the race for
+        // the last bytes to another thread's sort, which could have spilled instead.
+        let limit = if held.consumer().can_spill() {
+            self.limit / 2
+        } else {
+            self.limit
+        };
+        let fits = charged.bytes().saturating_add(bytes) <= limit
             || held.size().saturating_add(bytes) <= self.allowance;
         if fits && charged.grow(bytes).is_ok() {
             return Ok(());
