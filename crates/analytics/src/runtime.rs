@@ -29,6 +29,9 @@ const STACK_BYTES: usize = 256 << 20;
 /// cannot be interrupted.
 const LARGEST_SINGLE_SORT: usize = 128 << 20;
 
+/// Left to itself, a merge opens spill files until the pool is full, and starves the other threads' merges.
+const MERGED_FILES: usize = 6;
+
 pub struct Runtime {
     /// Present until it is dropped.
     owner: Option<tokio::runtime::Runtime>,
@@ -54,7 +57,8 @@ impl Runtime {
         };
         let environment = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(pool))
-            .with_temp_file_path(spill_directory);
+            .with_temp_file_path(spill_directory)
+            .with_max_spill_merge_fan_in(MERGED_FILES);
         let mut config = SessionConfig::new().with_batch_size(CHUNK_ROWS);
         let options = &mut config.options_mut().execution;
         options.sort_spill_reservation_bytes = options
