@@ -114,7 +114,7 @@ impl Batch {
             KeyspaceKind::Index => families.indexes.write().remove(&space.storage),
             _ => Some(families.rows.clone()),
         };
-        if space.kind == KeyspaceKind::Index {
+        if space.kind.is_index() {
             self.delete_metadata(Metadata::SharedIndexes, &space.storage.0.to_be_bytes());
         }
         let mut shared = vec![families.history.clone()];

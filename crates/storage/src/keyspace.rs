@@ -17,12 +17,19 @@ pub enum KeyspaceKind {
     Rows,
     /// Rows whose changes are also told to the column copy.
     RowsWithColumns,
-    /// Entries of a secondary index, which has its own column family.
+    /// Entries of a secondary index, which has its own column family. Each is routed by its own key.
     Index,
+    /// Like `Index`, but each entry lies in its row's shard. Only outside the default dataspace.
+    LocalIndex,
 }
 
-/// A stored key is the dataspace, a routing prefix, the storage id and the key. The routing prefix of a default
-/// dataspace is empty. No shard id appears, so a split moves no rows.
+impl KeyspaceKind {
+    pub fn is_index(self) -> bool {
+        matches!(self, Self::Index | Self::LocalIndex)
+    }
+}
+
+/// A stored key is the dataspace, the storage id and the key. No shard id appears, so a split moves no rows.
 pub(crate) const PREFIX_LENGTH: usize = 12;
 
 pub(crate) type StoredKey = SmallVec<[u8; 96]>;
@@ -98,6 +105,14 @@ impl KeyRange {
 
     pub fn is_empty(&self) -> bool {
         !self.ends_after(&self.start)
+    }
+
+    /// The keys that are in both, if any are.
+    pub fn intersection(&self, other: &KeyRange) -> Option<KeyRange> {
+        self.overlaps(other).then(|| KeyRange {
+            start: self.start.as_slice().max(&other.start).to_vec(),
+            end: self.end.iter().chain(&other.end).min().cloned(),
+        })
     }
 
     pub fn overlaps(&self, other: &KeyRange) -> bool {

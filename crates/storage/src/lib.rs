@@ -16,9 +16,11 @@
 //! a version enters the history no later than it leaves the bare key, and stays until the horizon passes it.
 
 mod batch;
+mod bounds;
 mod clock;
 mod disk;
 mod entries;
+pub mod failpoint;
 mod families;
 mod garbage;
 mod keyspace;
@@ -32,6 +34,7 @@ mod tests;
 mod volatile_disk;
 
 pub use batch::Batch;
+pub use bounds::{Bounds, RoutingKey, append_routing};
 pub use clock::{Clock, SystemClock};
 pub use disk::{Disk, DiskFile, SystemDisk};
 pub use entries::Entries;

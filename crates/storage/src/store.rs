@@ -148,7 +148,7 @@ impl Store {
     #[inline]
     pub(crate) fn with_family<T>(&self, space: Keyspace, read: impl FnOnce(&Family) -> T) -> T {
         let families = &self.inner.families;
-        if space.kind != KeyspaceKind::Index {
+        if !space.kind.is_index() {
             return read(&families.rows);
         }
         let family = families.indexes.read().get(&space.storage).cloned();
@@ -158,7 +158,7 @@ impl Store {
     /// The family of `space`. An index is given one when it is first written.
     pub(crate) fn writable_family(&self, space: Keyspace) -> Result<Family> {
         let families = &self.inner.families;
-        if space.kind != KeyspaceKind::Index {
+        if !space.kind.is_index() {
             return Ok(families.rows.clone());
         }
         let placed = || families.indexes.read().get(&space.storage).cloned();

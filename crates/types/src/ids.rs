@@ -52,3 +52,28 @@ identifier! {
     /// The time of a commit or snapshot, in nanoseconds since the Unix epoch.
     CommitTs(u64)
 }
+identifier! {
+    /// One `--data` directory of one node, and the name of a replica within its Raft group. A directory that was
+    /// emptied gets a new one, so a replica cannot come back having forgotten its votes.
+    StoreId(u64)
+}
+
+impl DataspaceId {
+    /// Holds the catalog, global indexes, and the tables that have no sharding rule.
+    pub const DEFAULT: Self = Self(0);
+}
+
+impl StoreId {
+    /// The store that was the `serial`th to be set up on `node`.
+    pub fn new(node: NodeId, serial: u32) -> Self {
+        Self(node.0 << 32 | u64::from(serial))
+    }
+
+    pub fn node(self) -> NodeId {
+        NodeId(self.0 >> 32)
+    }
+
+    pub fn serial(self) -> u32 {
+        self.0 as u32
+    }
+}

@@ -26,7 +26,7 @@ pub use data_type::{Kind, Type};
 pub use datetime::{Date, Interval, IntervalField, IntervalFields, TimeZone, Timestamp};
 pub use ecow::{EcoString, EcoVec};
 pub use error::{Error, ErrorFields, Result};
-pub use ids::{ColumnId, CommitTs, DataspaceId, NodeId, Oid, ShardId, StorageId};
+pub use ids::{ColumnId, CommitTs, DataspaceId, NodeId, Oid, ShardId, StorageId, StoreId};
 pub use key::KeyOrder;
 pub use memory::{MemoryBudget, Reservation};
 pub use modifier::apply_modifier;
