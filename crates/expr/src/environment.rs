@@ -91,4 +91,14 @@ pub enum SessionFunction {
     Compact,
     /// `albireo.check_table(regclass) -> setof (structure text, key text, problem text)`
     CheckTable,
+    /// `albireo.split_shard(shard bigint) -> bigint`
+    SplitShard,
+    /// `albireo.split_shard(regclass, key text) -> bigint`
+    SplitTable,
+    /// `albireo.merge_shards(bigint, bigint) -> void`
+    MergeShards,
+    /// `albireo.move_shard(shard bigint, [from_node bigint,] to_node bigint) -> void`
+    MoveShard,
+    /// `albireo.drain_node(bigint) -> void`
+    DrainNode,
 }

@@ -4,20 +4,21 @@ use std::cmp::Ordering;
 
 use albireo_types::key::KeyOrder;
 use albireo_types::{Type, Value};
+use serde::{Deserialize, Serialize};
 
 use crate::{Aggregate, Function};
 
 /// A value that an operator of a plan defines. Ids are dense and unique within one query, so the row
 /// executor keeps each in its own slot, and moving an expression never renumbers it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VarId(pub u32);
 
 /// A position in the query's list of subqueries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SubqueryId(pub u32);
 
 /// Equality is structural, and tells `1.0` from `1.00`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Expr {
     Const(Constant),
     Var(VarId, Type),
@@ -70,20 +71,20 @@ pub enum Expr {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Constant {
     pub value: Value,
     pub ty: Type,
 }
 
 /// Sorted, distinct values.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct ValueSet {
     pub values: Vec<Value>,
     pub has_null: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CompareOp {
     Eq,
     NotEq,
@@ -93,20 +94,20 @@ pub enum CompareOp {
     GtEq,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ElementTest {
     Compare(CompareOp),
     /// Any other boolean operator, such as `LIKE`.
     Operator(&'static Function),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SortKey {
     pub expr: Expr,
     pub order: KeyOrder,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AggregateCall {
     pub function: &'static Aggregate,
     pub arguments: Vec<Expr>,
@@ -116,7 +117,7 @@ pub struct AggregateCall {
     pub ty: Type,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WindowCall {
     pub function: WindowFunction,
     pub arguments: Vec<Expr>,
@@ -125,7 +126,7 @@ pub struct WindowCall {
     pub ty: Type,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WindowFunction {
     RowNumber,
     Rank,
@@ -141,7 +142,7 @@ pub enum WindowFunction {
     Aggregate(&'static Aggregate),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     pub units: FrameUnits,
     pub start: FrameBound,
@@ -149,7 +150,7 @@ pub struct Frame {
     pub exclusion: FrameExclusion,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FrameExclusion {
     #[default]
     NoOthers,
@@ -158,7 +159,7 @@ pub enum FrameExclusion {
     Ties,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FrameUnits {
     Rows,
     Range,
@@ -167,7 +168,7 @@ pub enum FrameUnits {
 
 /// An offset reads no column. It is a `bigint`, except under `RANGE`, where it has the type that is
 /// added to the sort key.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FrameBound {
     UnboundedPreceding,
     Preceding(Expr),

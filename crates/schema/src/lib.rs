@@ -6,14 +6,15 @@
 mod catalog;
 mod definition;
 mod relation;
+mod sharding;
 mod statistics;
 mod table;
 
 pub use catalog::{Catalog, Database, Namespace, Role};
 pub use definition::{Definition, NamedRelation};
 pub use relation::{OutputColumn, Relation, Sequence, SystemView, View};
+pub use sharding::{IndexPlacement, ShardBy, ShardMethod};
 pub use statistics::{ColumnStatistics, TableStatistics};
 pub use table::{
-    Check, Column, ColumnDefault, Compression, Index, IndexKey, IndexRole, ShardBy, Table,
-    TableOptions,
+    Check, Column, ColumnDefault, Compression, Index, IndexKey, IndexRole, Table, TableOptions,
 };

@@ -4,7 +4,7 @@ use albireo_types::key::KeyOrder;
 use albireo_types::{ColumnId, DataspaceId, Oid, StorageId, Type, Value};
 use serde::{Deserialize, Serialize};
 
-use crate::Definition;
+use crate::{Definition, ShardBy};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Table {
@@ -56,7 +56,7 @@ pub struct Check {
 pub struct Index {
     pub oid: Oid,
     pub name: String,
-    /// A primary key has no entries of its own: this is then the table's storage.
+    /// For the index that rows are stored under, this is the table's storage.
     pub storage: StorageId,
     pub keys: Vec<IndexKey>,
     pub role: IndexRole,
@@ -91,6 +91,8 @@ pub struct TableOptions {
     pub shard_by: Option<ShardBy>,
     pub colocate_with: Option<Oid>,
     pub exclusive_dataspace: bool,
+    /// `None` for as many as the default dataspace has.
+    pub replicas: Option<u8>,
     /// The options as the user spelled them, for `pg_class.reloptions`.
     pub written: Vec<(String, String)>,
 }
@@ -103,22 +105,6 @@ pub enum Compression {
     Snappy,
     Gzip,
     None,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ShardBy {
-    Hash {
-        columns: Vec<ColumnId>,
-        shards: Option<u32>,
-    },
-    Range {
-        columns: Vec<ColumnId>,
-        split_at: Vec<Value>,
-    },
-    List {
-        column: ColumnId,
-        groups: Vec<Vec<Value>>,
-    },
 }
 
 impl Table {
@@ -137,7 +123,7 @@ impl Table {
 
     /// The indexes that have entries of their own.
     pub fn secondary_indexes(&self) -> &[Index] {
-        &self.indexes[usize::from(self.primary_key().is_some())..]
+        &self.indexes[usize::from(self.row_index().is_some())..]
     }
 }
 
@@ -184,6 +170,30 @@ impl IndexKey {
     }
 }
 
+impl TableOptions {
+    /// The options that a table takes from the one it is colocated with.
+    pub const INHERITED: [&str; 5] = [
+        "shards",
+        "split_at",
+        "shard_values",
+        "dataspace",
+        "replicas",
+    ];
+
+    /// As opposed to lying in the default one.
+    pub fn has_own_dataspace(&self) -> bool {
+        self.shard_by.is_some() || self.exclusive_dataspace || self.replicas.is_some()
+    }
+
+    /// Whether the two ask for the same shards.
+    pub fn places_like(&self, other: &Self) -> bool {
+        self.shard_by == other.shard_by
+            && self.colocate_with == other.colocate_with
+            && self.exclusive_dataspace == other.exclusive_dataspace
+            && self.replicas == other.replicas
+    }
+}
+
 impl Default for TableOptions {
     fn default() -> Self {
         Self {
@@ -193,6 +203,7 @@ impl Default for TableOptions {
             shard_by: None,
             colocate_with: None,
             exclusive_dataspace: false,
+            replicas: None,
             written: Vec::new(),
         }
     }

@@ -249,6 +249,8 @@ pub enum AlterAction {
     },
     SetNotNull(ColumnId, bool),
     SetDefault(ColumnId, Option<Definition>),
+    /// All the options that the table is to have.
+    SetOptions(TableOptions),
     /// `ADD COLUMN IF NOT EXISTS` of a column that does, with the notice.
     Skip(String),
 }

@@ -7,6 +7,7 @@ use albireo_types::{Error, Interval, Numeric, Result, Type, Value};
 use super::{Accumulator, AggregateKind, SPREADS, unary};
 use crate::Environment;
 use crate::registry::Registry;
+use crate::registry::native::{Int8, Text};
 
 pub fn register(registry: &mut Registry) {
     use AggregateKind::{Avg, Sum};
@@ -45,7 +46,18 @@ pub fn register(registry: &mut Registry) {
             registry.aggregate(name, kind, unary(ty, Type::NUMERIC), Numerics::new(kind));
         }
     }
+    registry.add::<(Text, Int8, Numeric, Numeric), Result<Option<Numeric>>>(
+        VARIANCE_FROM_SUMS,
+        |_, (name, count, sum, squares)| match SPREADS.iter().find(|(known, _)| *known == name) {
+            Some(&(_, kind)) if count > 0 => variance(kind, count, &sum, &squares),
+            _ => Ok(None),
+        },
+    );
 }
+
+/// The scalar function that finishes an aggregate of the variance family which was computed in parts. It
+/// takes the aggregate's name, and then the arguments of [`variance`].
+pub const VARIANCE_FROM_SUMS: &str = "variance from sums";
 
 /// `avg` of exact numbers, from at least one.
 pub fn average(sum: &Numeric, count: i64) -> Result<Numeric> {

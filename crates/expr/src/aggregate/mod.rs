@@ -10,7 +10,7 @@ use std::fmt;
 
 use albireo_types::{Result, Type, Value};
 
-pub use exact::{average, variance};
+pub use exact::{VARIANCE_FROM_SUMS, average, variance};
 pub(crate) use input::compare_keys;
 
 use crate::registry::{Registry, Signature};

@@ -76,6 +76,12 @@ const SESSION_FUNCTIONS: &[Declaration] = {
         ("to_regclass", &[TEXT], REGCLASS, RelationByNameOrNull, Stable),
         ("albireo.flush", &[REGCLASS], Type::VOID, Flush, Volatile),
         ("albireo.compact", &[REGCLASS], Type::VOID, Compact, Volatile),
+        ("albireo.split_shard", &[Type::INT8], Type::INT8, SplitShard, Volatile),
+        ("albireo.split_shard", &[REGCLASS, TEXT], Type::INT8, SplitTable, Volatile),
+        ("albireo.merge_shards", &[Type::INT8; 2], Type::VOID, MergeShards, Volatile),
+        ("albireo.move_shard", &[Type::INT8; 2], Type::VOID, MoveShard, Volatile),
+        ("albireo.move_shard", &[Type::INT8; 3], Type::VOID, MoveShard, Volatile),
+        ("albireo.drain_node", &[Type::INT8], Type::VOID, DrainNode, Volatile),
     ]
 };
 

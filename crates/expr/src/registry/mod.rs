@@ -13,6 +13,7 @@ mod body;
 pub mod native;
 mod overload;
 pub mod prepared;
+mod reference;
 
 use std::sync::LazyLock;
 

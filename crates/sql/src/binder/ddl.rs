@@ -216,6 +216,7 @@ impl Binder<'_> {
     ) -> Result<Vec<AlterAction>> {
         // Later actions see the columns that earlier ones add.
         let mut columns = table.columns.clone();
+        let mut options = table.options.clone();
         let mut bound = Vec::new();
         for action in actions {
             let constraints = match action {
@@ -249,6 +250,11 @@ impl Binder<'_> {
                         .map(|value| self.define_default(value, column))
                         .transpose()?;
                     bound.push(AlterAction::SetDefault(column.id, default));
+                    &[]
+                }
+                syntax::AlterAction::Options { set, reset } => {
+                    options = self.altered_options(&options, (set, reset), &columns)?;
+                    bound.push(AlterAction::SetOptions(options.clone()));
                     &[]
                 }
             };

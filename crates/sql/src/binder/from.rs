@@ -15,7 +15,9 @@ use crate::limits::QUERY_DEPTH;
 use crate::parser::syntax::{
     self, Alias, Call, ExprKind, FromItem, JoinCondition, Locking, Name, QualifiedName, Source,
 };
-use crate::plan::{Access, Join, JoinKind, LockTarget, LockWait, Op, Plan, Scan, Target};
+use crate::plan::{
+    Access, Join, JoinKind, KeyConditions, LockTarget, LockWait, Op, Plan, Scan, Target,
+};
 use crate::position::{Locate, Position, bail, error};
 
 /// A bound source, and the items that it added. The last of them has its columns.
@@ -257,6 +259,7 @@ impl Binder<'_> {
             key,
             filter: Vec::new(),
             access: Access::Rows,
+            routing: KeyConditions::default(),
         };
         (Plan::new(Op::Scan(Box::new(scan))), vars, key)
     }

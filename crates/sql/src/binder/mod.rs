@@ -21,6 +21,7 @@ mod options;
 mod query;
 mod scope;
 mod select;
+mod sharding;
 mod stored;
 mod subquery;
 mod targets;

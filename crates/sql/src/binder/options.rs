@@ -1,17 +1,22 @@
 //! The options of tables, indexes and sequences.
 
-use albireo_schema::{Column, Compression, Relation, ShardBy, TableOptions};
-use albireo_types::{ColumnId, Error, Kind, Result, Type, Value, text};
+use albireo_schema::{Column, Compression, TableOptions};
+use albireo_types::{Error, Result, Type, text};
 use itertools::Itertools;
 
 use super::Binder;
 use super::catalog::first_repeated;
-use crate::parser::syntax::{QualifiedName, Setting, SettingValue};
-use crate::parser::{parse_names, parse_qualified_name};
-use crate::position::{Position, bail, error, unlocated};
+use super::sharding::{places_rows, supersedes};
+use crate::parser::parse_names;
+use crate::parser::syntax::{Name, Setting, SettingValue};
+use crate::position::{Position, bail, error};
 use crate::statement::SequenceOptions;
 
-const MAX_SHARDS: i64 = 4096;
+#[rustfmt::skip]
+const TABLE_OPTIONS: &[&str] = &[
+    "storage", "compression", "order_by",
+    "dataspace", "replicas", "shard_by", "shards", "split_at", "shard_values", "colocate_with",
+];
 
 /// Ours that are yet to come, and PostgreSQL's that steer machinery which we do not have.
 #[rustfmt::skip]
@@ -22,7 +27,7 @@ const UNSUPPORTED_OPTIONS: &[&str] = &[
 ];
 
 /// The options of one statement, each named once.
-struct Options<'a>(&'a [Setting]);
+pub(super) struct Options<'a>(&'a [Setting]);
 
 impl<'a> Options<'a> {
     /// Options of a table or an index, of which only `known` and `fillfactor` are allowed.
@@ -55,11 +60,11 @@ impl<'a> Options<'a> {
         self.0.iter().find(|option| option.name.text == name)
     }
 
-    fn text(&self, name: &str) -> Option<&'a str> {
+    pub fn text(&self, name: &str) -> Option<&'a str> {
         self.find(name).map(written)
     }
 
-    fn bounded(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>> {
+    pub fn bounded(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>> {
         let Some(text) = self.text(name) else {
             return Ok(None);
         };
@@ -77,7 +82,7 @@ impl<'a> Options<'a> {
         }
     }
 
-    fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let Some(text) = self.text(name) else {
             return Ok(None);
         };
@@ -94,6 +99,52 @@ impl<'a> Options<'a> {
                 "invalid value for enum option \"{name}\": {text}"
             )
             .with_detail(format!("Valid values are {valid}."))
+        })
+    }
+
+    /// Adds to `placement` what these options say of the column copy.
+    fn with_column_copy(
+        &self,
+        placement: TableOptions,
+        columns: &[Column],
+    ) -> Result<TableOptions> {
+        let compressions = [
+            ("zstd", Compression::Zstd),
+            ("lz4", Compression::Lz4),
+            ("snappy", Compression::Snappy),
+            ("gzip", Compression::Gzip),
+            ("none", Compression::None),
+        ];
+        let column_copy = self
+            .choice("storage", &[("hybrid", true), ("row", false)])?
+            .unwrap_or(true);
+        if let Some(name) = ["compression", "order_by"]
+            .into_iter()
+            .find(|name| !column_copy && self.find(name).is_some())
+        {
+            bail!(
+                INVALID_PARAMETER_VALUE,
+                "option \"{name}\" needs a column copy, which storage = 'row' turns off"
+            );
+        }
+        let order_by = self
+            .text("order_by")
+            .map(|names| option_columns("order_by", names, columns))
+            .transpose()?;
+        Ok(TableOptions {
+            column_copy,
+            compression: self
+                .choice("compression", &compressions)?
+                .unwrap_or_default(),
+            order_by: order_by
+                .into_iter()
+                .flatten()
+                .map(|column| column.id)
+                .collect(),
+            written: (self.0.iter())
+                .map(|option| (option.name.text.clone(), written(option).to_owned()))
+                .collect(),
+            ..placement
         })
     }
 }
@@ -120,186 +171,38 @@ impl Binder<'_> {
         list: &[Setting],
         columns: &[Column],
     ) -> Result<TableOptions> {
-        let known = [
-            "storage",
-            "compression",
-            "order_by",
-            "dataspace",
-            "shard_by",
-            "shards",
-            "split_at",
-            "shard_values",
-            "colocate_with",
-        ];
-        let options = Options::storage(list, &known)?;
-        let compressions = [
-            ("zstd", Compression::Zstd),
-            ("lz4", Compression::Lz4),
-            ("snappy", Compression::Snappy),
-            ("gzip", Compression::Gzip),
-            ("none", Compression::None),
-        ];
-        let column_copy = options
-            .choice("storage", &[("hybrid", true), ("row", false)])?
-            .unwrap_or(true);
-        if let Some(name) = ["compression", "order_by"]
-            .into_iter()
-            .find(|name| !column_copy && options.find(name).is_some())
-        {
-            bail!(
-                INVALID_PARAMETER_VALUE,
-                "option \"{name}\" needs a column copy, which storage = 'row' turns off"
-            );
-        }
-        let order_by = options
-            .text("order_by")
-            .map(|names| option_columns("order_by", names, columns))
-            .transpose()?;
-        let shard_by = self.shard_by(&options, columns)?;
-        let colocated = options
-            .text("colocate_with")
-            .map(|name| self.colocated_table(name, shard_by.as_ref(), columns));
-        Ok(TableOptions {
-            column_copy,
-            compression: options
-                .choice("compression", &compressions)?
-                .unwrap_or_default(),
-            order_by: order_by
-                .into_iter()
-                .flatten()
-                .map(|column| column.id)
-                .collect(),
-            colocate_with: colocated.transpose()?,
-            shard_by,
-            exclusive_dataspace: options
-                .choice("dataspace", &[("shared", false), ("exclusive", true)])?
-                == Some(true),
-            written: list
-                .iter()
-                .map(|option| (option.name.text.clone(), written(option).to_owned()))
-                .collect(),
-        })
+        let options = Options::storage(list, TABLE_OPTIONS)?;
+        let placement = self.placement(&options, columns)?;
+        options.with_column_copy(placement, columns)
     }
 
-    fn shard_by(&self, options: &Options, columns: &[Column]) -> Result<Option<ShardBy>> {
-        let rule = options.text("shard_by");
-        let parts = rule.and_then(|rule| rule.trim().strip_suffix(')')?.split_once('('));
-        let (method, names) = parts.map_or((String::new(), ""), |(method, names)| {
-            (method.trim().to_lowercase(), names)
-        });
-        if let Some(rule) = rule.filter(|_| !matches!(method.as_str(), "hash" | "range" | "list")) {
-            return Err(error!(
-                INVALID_PARAMETER_VALUE,
-                "invalid value for option \"shard_by\": {rule}"
-            )
-            .with_hint("Write hash(columns), range(columns) or list(column)."));
-        }
-        for (name, needed) in [
-            ("shards", "hash"),
-            ("split_at", "range"),
-            ("shard_values", "list"),
-        ] {
-            if options.find(name).is_some() && method != needed {
-                bail!(
-                    INVALID_PARAMETER_VALUE,
-                    "option \"{name}\" needs shard_by = '{needed}(...)'"
-                );
-            }
-            if options.find(name).is_some() && options.find("colocate_with").is_some() {
-                bail!(
-                    INVALID_PARAMETER_VALUE,
-                    "option \"{name}\" cannot be used with \"colocate_with\""
-                );
-            }
-        }
-        if rule.is_none() {
-            return Ok(None);
-        }
-        let keys = option_columns("shard_by", names, columns)?;
-        let ids = keys.iter().map(|column| column.id).collect();
-        let values = |list: &str| -> Result<Vec<Value>> {
-            list.split(',')
-                .map(|value| text::parse(value.trim(), keys[0].ty, &self.format))
-                .collect()
-        };
-        Ok(Some(match method.as_str() {
-            "hash" => ShardBy::Hash {
-                columns: ids,
-                shards: options
-                    .bounded("shards", 1, MAX_SHARDS)?
-                    .map(|count| count as u32),
-            },
-            "range" => {
-                let split_at = options
-                    .text("split_at")
-                    .map(values)
-                    .transpose()?
-                    .unwrap_or_default();
-                if !split_at.is_sorted_by(|left, right| left < right) {
-                    bail!(
-                        INVALID_PARAMETER_VALUE,
-                        "the values of option \"split_at\" must rise"
-                    );
-                }
-                ShardBy::Range {
-                    columns: ids,
-                    split_at,
-                }
-            }
-            _ => {
-                let [column] = keys.as_slice() else {
-                    bail!(
-                        INVALID_PARAMETER_VALUE,
-                        "shard_by = 'list(...)' takes one column"
-                    );
-                };
-                let groups = options
-                    .text("shard_values")
-                    .into_iter()
-                    .flat_map(|groups| groups.split(';'));
-                let groups: Vec<_> = groups.map(values).collect::<Result<_>>()?;
-                if !groups.iter().flatten().all_unique() {
-                    bail!(
-                        INVALID_PARAMETER_VALUE,
-                        "option \"shard_values\" has a value more than once"
-                    );
-                }
-                ShardBy::List {
-                    column: column.id,
-                    groups,
-                }
-            }
-        }))
-    }
-
-    /// Equal keys fall in the same shard only if the two rules have one method and the same types.
-    fn colocated_table(
+    /// A table's options after `SET` of some and `RESET` of others.
+    pub(super) fn altered_options(
         &mut self,
-        name: &str,
-        rule: Option<&ShardBy>,
+        old: &TableOptions,
+        (set, reset): (&[Setting], &[Name]),
         columns: &[Column],
-    ) -> Result<u32> {
-        let name = QualifiedName::from_parts(parse_qualified_name(name)?, Position::default());
-        let name = name.ok_or_else(|| error!(INVALID_NAME, "invalid name syntax"))?;
-        let Relation::Table(other) = self.relation(&name).map_err(unlocated)? else {
-            bail!(WRONG_OBJECT_TYPE, "\"{}\" is not a table", name.name);
-        };
-        let (Some(ours), Some(theirs)) = (rule, &other.options.shard_by) else {
-            bail!(
-                INVALID_PARAMETER_VALUE,
-                "option \"colocate_with\" needs \"shard_by\" on both tables"
-            );
-        };
-        if std::mem::discriminant(ours) != std::mem::discriminant(theirs)
-            || key_kinds(ours, columns) != key_kinds(theirs, &other.columns)
-        {
-            bail!(
-                INVALID_PARAMETER_VALUE,
-                "table \"{}\" is sharded by another method or by other types",
-                other.name
-            );
+    ) -> Result<TableOptions> {
+        let changed = || set.iter().map(|option| &option.name).chain(reset);
+        let kept = (old.written.iter())
+            .filter(|(name, _)| !changed().any(|new| supersedes(&new.text, name)))
+            .map(|(name, value)| (name.as_str(), value.as_str()));
+        let new = set
+            .iter()
+            .map(|option| (option.name.text.as_str(), written(option)));
+        let list = kept.chain(new).map(|(name, value)| Setting {
+            name: Name {
+                text: name.to_owned(),
+                at: Position::default(),
+            },
+            value: SettingValue::Text(value.to_owned()),
+        });
+        let list = list.collect_vec();
+        if changed().any(|name| places_rows(&name.text)) {
+            return self.table_options(&list, columns);
         }
-        Ok(other.oid)
+        // Names and values in the old text may mean something else under this session's settings.
+        Options::storage(&list, TABLE_OPTIONS)?.with_column_copy(old.clone(), columns)
     }
 
     /// `column` is the type of the serial or identity column that the sequence is for.
@@ -379,7 +282,11 @@ impl Binder<'_> {
     }
 }
 
-fn option_columns<'c>(option: &str, names: &str, columns: &'c [Column]) -> Result<Vec<&'c Column>> {
+pub(super) fn option_columns<'c>(
+    option: &str,
+    names: &str,
+    columns: &'c [Column],
+) -> Result<Vec<&'c Column>> {
     let names = parse_names(names).map_err(|_| {
         error!(
             INVALID_PARAMETER_VALUE,
@@ -403,23 +310,4 @@ fn option_columns<'c>(option: &str, names: &str, columns: &'c [Column]) -> Resul
         })
     });
     found.collect()
-}
-
-/// All integers encode alike, and so do `text` and `varchar`.
-fn key_kinds(rule: &ShardBy, columns: &[Column]) -> Vec<(Kind, bool)> {
-    let ids: &[ColumnId] = match rule {
-        ShardBy::Hash { columns, .. } | ShardBy::Range { columns, .. } => columns,
-        ShardBy::List { column, .. } => std::slice::from_ref(column),
-    };
-    let types = ids
-        .iter()
-        .filter_map(|id| columns.iter().find(|column| column.id == *id))
-        .map(|column| column.ty);
-    types
-        .map(|ty| match ty.kind {
-            kind if kind.is_integer() => (Kind::Int8, ty.array),
-            Kind::Varchar => (Kind::Text, ty.array),
-            kind => (kind, ty.array),
-        })
-        .collect()
 }

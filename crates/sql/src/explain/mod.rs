@@ -2,6 +2,7 @@
 
 mod describe;
 mod names;
+mod stages;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,6 +11,7 @@ use albireo_expr::SubqueryId;
 use albireo_types::ShardId;
 
 use self::names::Names;
+pub use self::stages::{StageLabel, Stages, TaskActuals};
 use crate::optimizer::collect_subqueries;
 use crate::plan::{Op, Plan, Query, Scan};
 use crate::statement::ExplainOptions;
@@ -20,6 +22,8 @@ pub struct NodeActuals {
     pub rows: AtomicU64,
     pub loops: AtomicU64,
     pub nanos: AtomicU64,
+    /// Those of a distributed query that end at this operator.
+    pub stages: Stages,
 }
 
 pub struct ExplainContext<'a> {
@@ -60,6 +64,7 @@ impl Printer<'_> {
         if let Op::Project { input, .. } = &plan.op
             && !self.context.options.verbose
             && plan.vectorized == input.vectorized
+            && self.stages(plan).is_empty()
         {
             return self.operator(input, indent, subqueries);
         }
@@ -69,6 +74,9 @@ impl Printer<'_> {
         let indent = indent + arrow.len() + 2;
         for (label, detail) in self.details(plan) {
             self.line(indent, &format!("{label}: {detail}"));
+        }
+        for stage in self.stages(plan) {
+            self.line(indent, &stage);
         }
         for input in plan.inputs() {
             self.operator(input, indent, Vec::new());
@@ -90,6 +98,11 @@ impl Printer<'_> {
             self.line(indent, &format!("SubPlan {}{once}", id.0 + 1));
             self.operator(&subquery.plan, indent + 2, Vec::new());
         }
+    }
+
+    fn stages(&self, plan: &Plan) -> Vec<String> {
+        let actuals = self.context.actuals.and_then(|all| all.get(plan.id));
+        actuals.map_or(Vec::new(), |actuals| actuals.stages.lines())
     }
 
     fn line(&mut self, indent: usize, text: &str) {

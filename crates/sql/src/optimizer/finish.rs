@@ -1,6 +1,7 @@
 //! The last pass: which engine runs each operator, and the operators' ids.
 
 use super::Optimizer;
+use super::physical::route_scan;
 use super::rewrite::add_filter;
 use crate::plan::{Access, Op, Plan, Query, VarSet};
 
@@ -52,9 +53,11 @@ impl Optimizer<'_> {
     }
 }
 
-pub fn number_operators(query: &mut Query) {
+/// Numbers the operators, and tells each scan which shards it needs.
+pub fn complete_operators(query: &mut Query) {
     let mut count = 0;
     let mut number = |plan: &mut Plan| {
+        route_scan(plan);
         plan.id = count;
         count += 1;
     };

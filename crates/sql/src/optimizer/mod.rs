@@ -44,6 +44,11 @@ pub trait Statistics {
 
     /// The current estimate, which follows changes made since the sample.
     fn rows(&self, table: &Table) -> f64;
+
+    /// The share of reads that go to another node.
+    fn remote_share(&self) -> f64 {
+        0.0
+    }
 }
 
 pub struct OptimizeContext<'a> {
@@ -82,7 +87,7 @@ pub fn optimize(mut query: Query, context: &OptimizeContext) -> Result<Query> {
     for (column, var) in query.columns.iter_mut().flatten().zip(results) {
         column.var = var;
     }
-    finish::number_operators(&mut query);
+    finish::complete_operators(&mut query);
     if cfg!(debug_assertions) {
         validate::validate(&query)?;
     }

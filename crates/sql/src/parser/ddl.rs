@@ -28,7 +28,7 @@ const OTHER_OBJECTS: &[&str] = &[
 const OTHER_TABLE_ACTIONS: &[&str] = &[
     "alter constraint", "attach partition", "cluster on", "detach partition", "disable", "enable",
     "force row level security", "inherit", "no force", "no inherit", "not of", "of", "owner to",
-    "rename", "replica identity", "reset", "set", "validate constraint",
+    "rename", "replica identity", "set", "validate constraint",
 ];
 
 impl Reader<'_> {
@@ -394,6 +394,16 @@ impl Reader<'_> {
     }
 
     fn alter_action(&mut self) -> Result<AlterAction> {
+        if self.parser.token(1) == &Token::LParen && matches!(self.word(), "set" | "reset") {
+            let (mut set, mut reset) = (Vec::new(), Vec::new());
+            if self.eat("set") {
+                set = self.optional_list(Self::storage_option)?;
+            } else {
+                self.require("reset")?;
+                reset = self.optional_list(Self::option_name)?;
+            }
+            return Ok(AlterAction::Options { set, reset });
+        }
         self.refuse("ALTER TABLE ...", OTHER_TABLE_ACTIONS)?;
         if self.eat("add") {
             if let Some(constraint) = self.table_constraint()? {

@@ -323,18 +323,20 @@ impl<'a> Reader<'a> {
             return Ok(Vec::new());
         }
         self.parser.advance_token();
-        self.optional_list(|reader| {
-            let name = reader.option_name()?;
-            let value = if reader.eat_token(&Token::Eq) {
-                SettingValue::Text(reader.scalar()?)
-            } else {
-                SettingValue::Absent
-            };
-            Ok(Setting { name, value })
-        })
+        self.optional_list(Self::storage_option)
     }
 
-    fn option_name(&mut self) -> Result<Name> {
+    pub fn storage_option(&mut self) -> Result<Setting> {
+        let name = self.option_name()?;
+        let value = if self.eat_token(&Token::Eq) {
+            SettingValue::Text(self.scalar()?)
+        } else {
+            SettingValue::Absent
+        };
+        Ok(Setting { name, value })
+    }
+
+    pub fn option_name(&mut self) -> Result<Name> {
         let name = self.dotted_name(|_| true)?;
         Ok(Name {
             text: name.to_string(),

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use albireo_expr::{Expr, SubqueryId, VarId};
 use albireo_schema::Table;
 use albireo_types::{ColumnId, Oid, Type};
+use serde::{Deserialize, Serialize};
 
 pub use modify::*;
 pub use operator::*;
@@ -94,7 +95,7 @@ pub enum SubqueryKind {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub op: Op,
     /// The variables that operators above may read. The binder leaves it empty. The optimizer lists

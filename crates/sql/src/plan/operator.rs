@@ -5,10 +5,13 @@ use std::sync::Arc;
 use albireo_expr::{AggregateCall, Expr, SetFunction, SortKey, VarId, WindowCall};
 use albireo_schema::{SystemView, Table};
 use albireo_types::ColumnId;
+use serde::{Deserialize, Serialize};
 
 use super::{Delete, Insert, Lock, Plan, Update};
 
-#[derive(Clone, Debug)]
+/// Only what the analytic engine runs can be sent to another node. Those operators must come first, since
+/// a reader numbers the variants without the skipped ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     /// Literal rows. A SELECT without FROM reads one row of no columns.
     Values {
@@ -16,11 +19,6 @@ pub enum Op {
         rows: Vec<Vec<Expr>>,
     },
     Scan(Box<Scan>),
-    SystemScan {
-        view: Arc<SystemView>,
-        /// Positions among the view's columns.
-        columns: Vec<(usize, VarId)>,
-    },
     Filter {
         input: Box<Plan>,
         /// All must hold. They are tried in order.
@@ -30,13 +28,6 @@ pub enum Op {
     Project {
         input: Box<Plan>,
         exprs: Vec<(VarId, Expr)>,
-    },
-    /// For each input row, runs set-returning functions side by side until the longest ends. A function
-    /// in FROM is this over one empty row.
-    Expand {
-        input: Box<Plan>,
-        calls: Vec<SetCall>,
-        ordinality: Option<VarId>,
     },
     Join(Box<Join>),
     Aggregate(Box<Aggregation>),
@@ -68,7 +59,22 @@ pub enum Op {
         inputs: Vec<SetInput>,
         vars: Vec<VarId>,
     },
+    #[serde(skip)]
+    SystemScan {
+        view: Arc<SystemView>,
+        /// Positions among the view's columns.
+        columns: Vec<(usize, VarId)>,
+    },
+    /// For each input row, runs set-returning functions side by side until the longest ends. A function
+    /// in FROM is this over one empty row.
+    #[serde(skip)]
+    Expand {
+        input: Box<Plan>,
+        calls: Vec<SetCall>,
+        ordinality: Option<VarId>,
+    },
     /// INTERSECT and EXCEPT.
+    #[serde(skip)]
     SetOperation {
         kind: SetKind,
         all: bool,
@@ -77,6 +83,7 @@ pub enum Op {
     },
     /// Makes `definition` available to the `CteScan`s below `body`, subqueries included. Its rows are
     /// computed once, as they are asked for. One that changes rows always runs to its end.
+    #[serde(skip)]
     With {
         cte: CteId,
         name: String,
@@ -87,6 +94,7 @@ pub enum Op {
         body: Box<Plan>,
     },
     /// Reads a `With`'s rows, or inside the step of a `Recursive` the rows of the round before.
+    #[serde(skip)]
     CteScan {
         cte: CteId,
         name: String,
@@ -94,6 +102,7 @@ pub enum Op {
         columns: Vec<(usize, VarId)>,
     },
     /// The seed's rows, then the step's for as long as it gives any.
+    #[serde(skip)]
     Recursive {
         cte: CteId,
         /// The seed, then the step.
@@ -101,9 +110,13 @@ pub enum Op {
         distinct: bool,
         vars: Vec<VarId>,
     },
+    #[serde(skip)]
     Lock(Box<Lock>),
+    #[serde(skip)]
     Insert(Box<Insert>),
+    #[serde(skip)]
     Update(Box<Update>),
+    #[serde(skip)]
     Delete(Box<Delete>),
 }
 
@@ -111,7 +124,7 @@ pub enum Op {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CteId(pub usize);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scan {
     pub table: Arc<Table>,
     pub alias: String,
@@ -122,7 +135,11 @@ pub struct Scan {
     /// All must hold. Those that `access` enforces are listed too, so that a row which changed before it
     /// was locked can be checked again.
     pub filter: Vec<Expr>,
+    #[serde(skip, default = "Access::columns")]
     pub access: Access,
+    /// What `filter` says of the shard key, which prunes shards. The optimizer sets it last.
+    #[serde(skip)]
+    pub routing: KeyConditions,
 }
 
 impl Scan {
@@ -133,8 +150,9 @@ impl Scan {
         };
         let index = &self.table.indexes[access.index];
         index.is_unique()
-            && access.prefix.len() == index.keys.len()
+            && access.keys.prefix.len() == index.keys.len()
             && access
+                .keys
                 .prefix
                 .iter()
                 .all(|key| matches!(key, KeyMatch::Equal(_)))
@@ -150,20 +168,43 @@ pub enum Access {
     Columns,
 }
 
+impl Access {
+    fn columns() -> Self {
+        Self::Columns
+    }
+}
+
 /// Ranges of one index, read in its order or the reverse.
-///
-/// The expressions read no column of the scan itself, and each gives the kind of `Value` that its key
-/// column holds (any integer for an integer column).
 #[derive(Clone, Debug)]
 pub struct IndexAccess {
     /// A position in the table's `indexes`.
     pub index: usize,
+    pub keys: KeyConditions,
+    pub reverse: bool,
+}
+
+/// What a scan's filter says of the columns of an index, or of the shard key.
+///
+/// The expressions read no column of the scan itself, and each gives the kind of `Value` that its key
+/// column holds (any integer for an integer column).
+#[derive(Clone, Debug, Default)]
+pub struct KeyConditions {
     /// One for each of the leading key columns.
     pub prefix: Vec<KeyMatch>,
     /// Bounds on the value of the key column after those, whatever its direction. Null matches no bound.
     pub lower: Option<KeyBound>,
     pub upper: Option<KeyBound>,
-    pub reverse: bool,
+}
+
+impl KeyConditions {
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let matched = self.prefix.iter().filter_map(|key| match key {
+            KeyMatch::Equal(expr) | KeyMatch::AnyOf(expr) => Some(expr),
+            KeyMatch::Null => None,
+        });
+        let bounds = self.lower.iter().chain(&self.upper);
+        matched.chain(bounds.map(|bound| &bound.value))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -188,7 +229,7 @@ pub struct SetCall {
     pub vars: Vec<VarId>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Join {
     pub kind: JoinKind,
     pub left: Plan,
@@ -203,7 +244,7 @@ pub struct Join {
     pub lateral: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JoinKind {
     Inner,
     Left,
@@ -222,7 +263,7 @@ pub enum JoinKind {
 }
 
 /// Both sides give the same kind of `Value`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JoinKey {
     pub left: Expr,
     pub right: Expr,
@@ -230,7 +271,7 @@ pub struct JoinKey {
 }
 
 /// Offers only the variables that it defines.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Aggregation {
     pub input: Plan,
     pub groups: Vec<(VarId, Expr)>,
@@ -238,7 +279,7 @@ pub struct Aggregation {
     pub grouping_sets: Option<GroupingSets>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupingSets {
     /// Positions in `groups`. The other groups are null in that set's rows.
     pub sets: Vec<Vec<usize>>,
@@ -246,7 +287,7 @@ pub struct GroupingSets {
     pub set_number: VarId,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Window {
     pub input: Plan,
     pub partition_by: Vec<Expr>,
@@ -255,7 +296,7 @@ pub struct Window {
 }
 
 /// A plan whose columns are taken by position. They already have the types of the result.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SetInput {
     pub plan: Plan,
     pub vars: Vec<VarId>,

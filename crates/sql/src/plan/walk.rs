@@ -46,12 +46,12 @@ macro_rules! expressions {
             Op::Scan(scan) => {
                 scan.filter.$iter().for_each(&mut $visit);
                 if let Access::Index(access) = &$($mutable)? scan.access {
-                    for key in access.prefix.$iter() {
+                    for key in access.keys.prefix.$iter() {
                         if let KeyMatch::Equal(expr) | KeyMatch::AnyOf(expr) = key {
                             $visit(expr);
                         }
                     }
-                    for bound in access.lower.$iter().chain(access.upper.$iter()) {
+                    for bound in access.keys.lower.$iter().chain(access.keys.upper.$iter()) {
                         $visit(&$($mutable)? bound.value);
                     }
                 }

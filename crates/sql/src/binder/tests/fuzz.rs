@@ -27,6 +27,7 @@ const QUERIES: &[&str] = &[
 
 const OTHERS: &[&str] = &[
     "CREATE TABLE x ( a int DEFAULT 1 NOT NULL , b serial , CHECK ( a > 0 ) ) WITH ( shard_by = 'hash(a)' )",
+    "ALTER TABLE t SET ( shard_by = 'list(a)' , shard_values = '1;2' ) , RESET ( shards , replicas )",
     "ALTER TABLE t ADD n int GENERATED ALWAYS AS IDENTITY ( START 2 ) , ALTER a SET DEFAULT 1",
     "CREATE VIEW v ( n ) AS WITH RECURSIVE r AS ( VALUES ( 1 ) UNION TABLE r ) TABLE r",
     "COPY t ( a ) FROM STDIN ( FORMAT csv , FORCE_NULL * )",

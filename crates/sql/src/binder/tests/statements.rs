@@ -1,6 +1,6 @@
 //! DDL and utility statements.
 
-use albireo_schema::{Compression, IndexRole, ShardBy};
+use albireo_schema::{Compression, IndexRole, ShardBy, ShardMethod};
 use albireo_types::{ColumnId, Type, Value};
 use itertools::Itertools;
 
@@ -43,12 +43,12 @@ fn table_options_are_typed() {
     .options;
     assert_eq!(options.compression, Compression::Lz4);
     assert_eq!(options.order_by, [ColumnId(1), ColumnId(0)]);
-    let groups = vec![vec![Value::Int(1), Value::Int(2)], vec![Value::Int(3)]];
+    let values = vec![(Value::Int(1), 0), (Value::Int(2), 0), (Value::Int(3), 1)];
     assert_eq!(
         options.shard_by,
-        Some(ShardBy::List {
-            column: ColumnId(1),
-            groups
+        Some(ShardBy {
+            columns: vec![ColumnId(1)],
+            method: ShardMethod::List { values, rest: 2 }
         })
     );
 }

@@ -1,8 +1,10 @@
 //! Chooses the store and the index for one scan.
 
 use albireo_expr::Expr;
+use albireo_schema::IndexPlacement;
 
 use super::index_match::IndexMatch;
+use super::routing::Routing;
 use super::{Chosen, Wanted, cost};
 use crate::optimizer::analysis::may_raise;
 use crate::optimizer::{EngineChoice, Optimizer};
@@ -87,49 +89,57 @@ impl Optimizer<'_> {
         let tests = scan.filter.len() as f64;
         let mut is_point = false;
         if stores != Stores::Columns {
+            let routing = Routing::new(scan, &own);
+            let share = |used: &[usize]| {
+                let used = used.iter().map(|used| scan.filter[*used].clone());
+                self.selectivity(&used.collect::<Vec<_>>(), &own)
+            };
             for (position, index) in scan.table.indexes.iter().enumerate() {
-                let mut found = IndexMatch::new(scan, &own, position);
+                let found = IndexMatch::new(scan, &own, position);
+                let Some(spread) = routing.spread(&found) else {
+                    continue;
+                };
                 let direction = found
                     .direction_for(scan, wanted.order)
-                    .filter(|_| !wanted.order.is_empty());
-                if found.used.is_empty() && direction.is_none() {
+                    .filter(|_| !wanted.order.is_empty() && spread.keeps_order);
+                if found.keys.used.is_empty() && direction.is_none() {
                     continue;
                 }
-                found.access.reverse = direction == Some(true);
-                let fetch = if index.is_primary() { 0.0 } else { cost::GET };
+                let fetch = match scan.table.placement(index) {
+                    IndexPlacement::Rows => 0.0,
+                    IndexPlacement::Local | IndexPlacement::Global => cost::GET,
+                };
+                let ranges = found.keys.ranges * spread.repeats;
                 let (start, run) = if found.reads_single_rows(scan) {
-                    is_point = found.ranges <= 1.0;
-                    (0.0, found.ranges * (cost::GET + fetch))
+                    is_point = ranges <= 1.0;
+                    (0.0, ranges * (cost::GET + fetch))
                 } else {
-                    let used: Vec<Expr> = found
-                        .used
-                        .iter()
-                        .map(|used| scan.filter[*used].clone())
-                        .collect();
-                    let entries = table_rows * self.selectivity(&used, &own);
+                    let entries = table_rows * share(&found.keys.used);
                     // On a tie, the index that enforces more conditions is the safer one.
-                    let start = cost::SEEK - used.len() as f64;
+                    let start = cost::SEEK - found.keys.used.len() as f64;
                     (
                         start,
-                        (found.ranges - 1.0) * cost::SEEK + entries * (cost::ROW + fetch),
+                        (ranges - 1.0) * cost::SEEK + entries * (cost::ROW + fetch),
                     )
                 };
+                let access = found.access(direction == Some(true));
                 if is_point {
-                    consider(
-                        Access::Index(found.access),
-                        0.0,
-                        0.0,
-                        !wanted.order.is_empty(),
-                    );
+                    consider(access, 0.0, 0.0, !wanted.order.is_empty());
                     break;
                 }
-                consider(Access::Index(found.access), start, run, direction.is_some());
+                consider(access, start, run, direction.is_some());
             }
-            let rows = table_rows.max(MIN_FULL_SCAN_ROWS);
+            let (ranges, rows) = match routing.pruned_ranges() {
+                Some((ranges, least)) => {
+                    (ranges, table_rows * share(&routing.keys.used).max(least))
+                }
+                None => (1.0, table_rows),
+            };
+            let rows = rows.max(MIN_FULL_SCAN_ROWS);
             consider(
                 Access::Rows,
                 cost::SEEK,
-                rows * cost::ROW + cost::pass(rows * tests, false),
+                (ranges - 1.0) * cost::SEEK + rows * cost::ROW + cost::pass(rows * tests, false),
                 false,
             );
         }
@@ -147,7 +157,13 @@ impl Optimizer<'_> {
         } else {
             self.order_conditions(&mut scan.filter, &own);
         }
+        chosen.cost += self.round_trip();
         chosen
+    }
+
+    /// What reaching a shard adds to any read, on average.
+    pub(super) fn round_trip(&self) -> f64 {
+        cost::ROUND_TRIP * self.context.statistics.remote_share()
     }
 
     /// Cheap conditions that drop many rows go first. Those that can raise an error go last, in the

@@ -6,6 +6,8 @@ pub const ROW: f64 = 200.0;
 pub const GET: f64 = 1_500.0;
 /// Starting to read a range.
 pub const SEEK: f64 = 3_000.0;
+/// Asking another node, and waiting for its answer.
+pub const ROUND_TRIP: f64 = 50_000.0;
 /// Keeping a row in the row executor, or passing it between the executors.
 pub const STORED_ROW: f64 = 80.0;
 pub const SUBPLAN_CALL: f64 = 300.0;

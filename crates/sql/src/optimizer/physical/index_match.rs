@@ -1,38 +1,50 @@
 //! Which of a scan's conditions an index can enforce, and which order it gives.
 
 use albireo_expr::{Builtin, CompareOp, ElementTest, Expr, SortKey, VarId, like_prefix};
-use albireo_types::{Kind, Type, Value};
+use albireo_schema::{IndexPlacement, ShardMethod};
+use albireo_types::{ColumnId, Kind, Type, Value};
 use smallvec::SmallVec;
 
 use crate::optimizer::analysis::conditions::{comparison_of, conjuncts, rejects_nulls};
 use crate::optimizer::analysis::properties::column_var;
-use crate::plan::{Access, IndexAccess, KeyBound, KeyMatch, Scan, VarSet};
+use crate::plan::{Access, IndexAccess, KeyBound, KeyConditions, KeyMatch, Scan, VarSet};
 
 const UNKNOWN_ARRAY_LENGTH: f64 = 10.0;
+/// Hashing scatters a range. Up to this many integers between constant bounds are looked up one by one.
+const MAX_LISTED_INTEGERS: i64 = 4096;
 
-pub struct IndexMatch {
-    pub access: IndexAccess,
+/// The conditions of a scan on a list of key columns.
+pub struct KeyMatches {
+    pub conditions: KeyConditions,
     /// Positions in the scan's filter of the conditions that narrow the ranges.
     pub used: SmallVec<[usize; 4]>,
     pub ranges: f64,
 }
 
-impl IndexMatch {
+pub struct IndexMatch {
+    pub index: usize,
+    pub keys: KeyMatches,
+}
+
+impl KeyMatches {
     /// `own` are the scan's variables.
-    pub fn new(scan: &Scan, own: &VarSet, index: usize) -> Self {
+    pub fn on_shard_key(scan: &Scan, own: &VarSet) -> Self {
+        Self::new(scan, own, scan.table.shard_columns().iter().copied(), true)
+    }
+
+    fn new(
+        scan: &Scan,
+        own: &VarSet,
+        columns: impl Iterator<Item = ColumnId>,
+        routes: bool,
+    ) -> Self {
         let mut found = Self {
-            access: IndexAccess {
-                index,
-                prefix: Vec::new(),
-                lower: None,
-                upper: None,
-                reverse: false,
-            },
+            conditions: KeyConditions::default(),
             used: SmallVec::new(),
             ranges: 1.0,
         };
-        for key in &scan.table.indexes[index].keys {
-            let Some(var) = column_var(scan, key.column) else {
+        for column in columns {
+            let Some(var) = column_var(scan, column) else {
                 break;
             };
             let conditions = scan.filter.iter().enumerate();
@@ -41,13 +53,15 @@ impl IndexMatch {
             });
             match matches.min_by(|(_, (_, a)), (_, (_, b))| a.total_cmp(b)) {
                 Some((position, (key, values))) => {
-                    found.access.prefix.push(key);
+                    found.conditions.prefix.push(key);
                     found.used.push(position);
                     found.ranges *= values;
                 }
                 None => {
                     found.add_bounds(scan, own, var);
-                    break;
+                    if !(routes && is_hashed(scan, column) && found.list_bounded_integers()) {
+                        break;
+                    }
                 }
             }
         }
@@ -57,21 +71,70 @@ impl IndexMatch {
     fn add_bounds(&mut self, scan: &Scan, own: &VarSet, var: VarId) {
         for (position, condition) in scan.filter.iter().enumerate() {
             let (lower, upper) = bounds(condition, var, own);
-            if tighten(&mut self.access.lower, lower, true)
-                | tighten(&mut self.access.upper, upper, false)
+            if tighten(&mut self.conditions.lower, lower, true)
+                | tighten(&mut self.conditions.upper, upper, false)
             {
                 self.used.push(position);
             }
         }
     }
 
+    /// Turns the bounds into a list of values, and tells whether that could be done.
+    fn list_bounded_integers(&mut self) -> bool {
+        let end = |bound: &Option<KeyBound>, step: i64| {
+            let bound = bound.as_ref()?;
+            let value = bound.value.as_constant()?.as_int()?;
+            value.checked_add(if bound.inclusive { 0 } else { step })
+        };
+        let ends = end(&self.conditions.lower, 1).zip(end(&self.conditions.upper, -1));
+        let Some((first, last)) =
+            ends.filter(|(first, last)| last.saturating_sub(*first) < MAX_LISTED_INTEGERS)
+        else {
+            return false;
+        };
+        let values: Vec<_> = (first..=last).map(Value::Int).collect();
+        self.ranges *= values.len() as f64;
+        let list = Expr::constant(Value::array(values), Type::INT8.array_of());
+        self.conditions.prefix.push(KeyMatch::AnyOf(list));
+        (self.conditions.lower, self.conditions.upper) = (None, None);
+        true
+    }
+}
+
+fn is_hashed(scan: &Scan, column: ColumnId) -> bool {
+    scan.table.key_prefix().is_some_and(|rule| {
+        matches!(rule.method, ShardMethod::Hash { .. }) && rule.columns.contains(&column)
+    })
+}
+
+impl IndexMatch {
+    /// `own` are the scan's variables.
+    pub fn new(scan: &Scan, own: &VarSet, position: usize) -> Self {
+        let index = &scan.table.indexes[position];
+        let columns = index.keys.iter().map(|key| key.column);
+        let routes = scan.table.placement(index) == IndexPlacement::Rows;
+        Self {
+            index: position,
+            keys: KeyMatches::new(scan, own, columns, routes),
+        }
+    }
+
+    pub fn access(self, reverse: bool) -> Access {
+        Access::Index(IndexAccess {
+            index: self.index,
+            keys: self.keys.conditions,
+            reverse,
+        })
+    }
+
     /// Whether each range is one whole key of a unique index.
     pub fn reads_single_rows(&self, scan: &Scan) -> bool {
-        let index = &scan.table.indexes[self.access.index];
+        let index = &scan.table.indexes[self.index];
         index.is_unique()
-            && self.access.prefix.len() == index.keys.len()
+            && self.keys.conditions.prefix.len() == index.keys.len()
             && !self
-                .access
+                .keys
+                .conditions
                 .prefix
                 .iter()
                 .any(|key| matches!(key, KeyMatch::Null))
@@ -79,10 +142,10 @@ impl IndexMatch {
 
     /// Whether the index gives this order, and if so whether it must be read in reverse.
     pub fn direction_for(&self, scan: &Scan, order: &[SortKey]) -> Option<bool> {
-        let index = &scan.table.indexes[self.access.index];
+        let index = &scan.table.indexes[self.index];
         let is_fixed = |position: usize| {
             matches!(
-                self.access.prefix.get(position),
+                self.keys.conditions.prefix.get(position),
                 Some(KeyMatch::Equal(_) | KeyMatch::Null)
             )
         };
@@ -138,7 +201,7 @@ pub fn index_conditions(scan: &Scan) -> SmallVec<[usize; 4]> {
         return SmallVec::new();
     };
     let own = scan.columns.iter().map(|(_, var)| *var).collect();
-    IndexMatch::new(scan, &own, access.index).used
+    IndexMatch::new(scan, &own, access.index).keys.used
 }
 
 /// With the number of values that it allows.

@@ -4,12 +4,15 @@
 //! bit sets and numbers.
 
 use albireo_expr::{CompareOp, Expr, VarId};
+use albireo_schema::{IndexPlacement, ShardMethod};
+use albireo_types::ColumnId;
 use smallvec::SmallVec;
 
 use super::access::Stores;
 use super::cost;
 use super::index_match::IndexMatch;
 use super::join_graph::{JoinGraph, Set, members, single};
+use super::routing::Routing;
 use crate::optimizer::Optimizer;
 use crate::optimizer::analysis::conditions::{comparison_of, equality, hashable};
 use crate::optimizer::analysis::properties::column_var;
@@ -78,7 +81,11 @@ struct KeyPart {
 struct IndexLookup {
     parts: Vec<KeyPart>,
     unique: bool,
-    primary: bool,
+    /// Whether it leads to the rows themselves, and not to entries.
+    finds_rows: bool,
+    /// How many leading parts need values, before it is known in which shard to look.
+    routed_by: usize,
+    round_trip: f64,
     table_rows: f64,
 }
 
@@ -87,11 +94,14 @@ impl IndexLookup {
     fn cost(&self, outer: Set, first_match: bool) -> Option<f64> {
         let supplies = |sources: &[Set]| sources.iter().any(|source| source & !outer == 0);
         let (mut entries, mut is_joined, mut is_whole) = (self.table_rows, false, true);
-        for part in &self.parts {
+        for (position, part) in self.parts.iter().enumerate() {
             if part.constant || supplies(&part.equal) {
                 is_joined |= supplies(&part.equal);
                 entries *= part.share;
                 continue;
+            }
+            if position < self.routed_by {
+                return None;
             }
             if supplies(&part.bounded) {
                 is_joined = true;
@@ -100,11 +110,12 @@ impl IndexLookup {
             is_whole = false;
             break;
         }
-        let fetch = if self.primary { 0.0 } else { cost::GET };
+        let fetch = if self.finds_rows { 0.0 } else { cost::GET };
+        let travel = self.round_trip * if self.finds_rows { 1.0 } else { 2.0 };
         let entries = if first_match { entries.sqrt() } else { entries };
         is_joined.then(|| match self.unique && is_whole {
-            true => cost::GET + fetch,
-            false => cost::SEEK + entries.max(1.0) * (cost::ROW + fetch),
+            true => travel + cost::GET + fetch,
+            false => travel + cost::SEEK + entries.max(1.0) * (cost::ROW + fetch),
         })
     }
 }
@@ -501,20 +512,60 @@ impl Optimizer<'_> {
             }
             part
         };
-        let indexes = scan.table.indexes.iter().enumerate().map(|(number, index)| {
-            let fixed = IndexMatch::new(scan, &relation.vars, number).access.prefix.len();
-            let is_fixed = |key: usize, var| {
-                key < fixed || scan.filter.iter().any(|condition| matches!(comparison_of(condition, var), Some((CompareOp::Eq, value)) if !relation.vars.is_read_by(value)))
-            };
-            let vars = index.keys.iter().map_while(|key| column_var(scan, key.column));
-            let parts: Vec<_> = vars.enumerate().map(|(key, var)| part(var, is_fixed(key, var))).collect();
-            IndexLookup {
-                unique: index.is_unique() && parts.len() == index.keys.len(),
-                primary: index.is_primary(),
+        let is_constant = |var| {
+            let mut comparisons = scan
+                .filter
+                .iter()
+                .filter_map(|condition| comparison_of(condition, var));
+            comparisons.any(|(op, value)| op == CompareOp::Eq && !relation.vars.is_read_by(value))
+        };
+        let lookup = |columns: Vec<ColumnId>, fixed: usize, unique: bool, finds_rows, routed_by| {
+            let vars = columns.iter().map_while(|column| column_var(scan, *column));
+            let parts = vars
+                .enumerate()
+                .map(|(key, var)| part(var, key < fixed || is_constant(var)));
+            let parts: Vec<_> = parts.collect();
+            (parts.len() >= routed_by).then(|| IndexLookup {
+                unique: unique && parts.len() == columns.len(),
+                finds_rows,
+                routed_by,
+                round_trip: self.round_trip(),
                 table_rows: self.table_rows(scan),
                 parts,
-            }
+            })
+        };
+        // The rule, where the outer row has to say under which routing prefix to look.
+        let rule = scan.table.key_prefix().filter(|rule| {
+            !matches!(rule.method, ShardMethod::List { .. })
+                && !Routing::new(scan, &relation.vars).is_complete()
         });
-        indexes.collect()
+        let indexes = scan
+            .table
+            .indexes
+            .iter()
+            .enumerate()
+            .map(|(number, index)| {
+                let fixed = IndexMatch::new(scan, &relation.vars, number)
+                    .keys
+                    .conditions
+                    .prefix
+                    .len();
+                let finds_rows = scan.table.placement(index) == IndexPlacement::Rows;
+                let routed_by = rule
+                    .filter(|_| finds_rows)
+                    .and_then(|rule| rule.span_in(index));
+                let columns = index.keys.iter().map(|key| key.column).collect();
+                lookup(
+                    columns,
+                    fixed,
+                    index.is_unique(),
+                    finds_rows,
+                    routed_by.unwrap_or(0),
+                )
+            });
+        // Rows with one shard key lie together, so that key finds them like an index.
+        let by_rule =
+            rule.map(|rule| lookup(rule.columns.clone(), 0, false, true, rule.columns.len()));
+        indexes.chain(by_rule).flatten().collect()
     }
 }

@@ -11,11 +11,13 @@ mod join_build;
 mod join_costs;
 mod join_graph;
 mod join_order;
+mod routing;
 
 use albireo_expr::{Expr, SortKey};
 use albireo_types::{Type, Value};
 
 pub(crate) use self::index_match::index_conditions;
+pub(super) use self::routing::route_scan;
 use super::estimate::{defined_cte, rows_read};
 use super::rewrite::{add_filter, remove_operator};
 use super::{EngineChoice, Optimizer};

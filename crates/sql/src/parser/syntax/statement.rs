@@ -183,6 +183,10 @@ pub enum AlterAction {
     },
     SetNotNull(Name, bool),
     SetDefault(Name, Option<Stored<Expr>>),
+    Options {
+        set: Vec<Setting>,
+        reset: Vec<Name>,
+    },
 }
 
 impl Setting {
