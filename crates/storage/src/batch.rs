@@ -1,21 +1,25 @@
 //! Atomic writes.
 
 use albireo_types::{CommitTs, Result};
+use parking_lot::{ArcMutexGuard, RawMutex};
 use rocksdb::WriteBatch;
 
 use crate::entries::Entries;
-use crate::families::rocks_error;
-use crate::keyspace::{KeyRange, Keyspace, KeyspaceKind};
+use crate::keyspace::{KeyRange, Keyspace};
 use crate::recent;
 use crate::record::{Record, Stamp, history_key};
-use crate::store::{Metadata, Store, end_of_prefix};
+use crate::size::sample_weight;
+use crate::store::{Metadata, Register, Store};
 
 /// Writes that become visible together, and survive a crash together or not at all.
 pub struct Batch {
-    store: Store,
-    writes: WriteBatch,
+    pub(crate) store: Store,
+    pub(crate) writes: WriteBatch,
     /// The stored keys that get a new record, with those records that are small enough to cache.
     newest: Entries,
+    /// Some of the new keys, each with the bytes that it stands for.
+    samples: Vec<(Vec<u8>, u64)>,
+    turn: Option<ArcMutexGuard<RawMutex, ()>>,
     scratch: Vec<u8>,
 }
 
@@ -25,6 +29,8 @@ impl Store {
             store: self.clone(),
             writes: WriteBatch::default(),
             newest: Entries::new(),
+            samples: Vec::new(),
+            turn: None,
             scratch: Vec::new(),
         }
     }
@@ -32,7 +38,8 @@ impl Store {
 
 impl Batch {
     /// Makes `value` the newest version of `key`, or deletes it with `None`, and returns whether it had a value.
-    /// The previous version is read from the store, so a batch must not write one key twice.
+    /// The previous version is read from the store, so a batch must not write one key twice, and the versions
+    /// of one key must come in timestamp order.
     pub fn put_version(
         &mut self,
         space: Keyspace,
@@ -44,7 +51,7 @@ impl Batch {
         let family = store.writable_family(space)?;
         let stamp = Stamp::At(at);
         let supersede = |previous: &[u8]| {
-            self.supersede(space, key, Record::decode(previous)?, stamp)
+            self.supersede(space, key, Record::decode(previous)?, at)
                 .map(Some)
         };
         let had_value = store.with_newest_record(space, key, supersede)? == Some(true);
@@ -56,22 +63,28 @@ impl Batch {
                 &stored_key,
                 recent::fits(&stored_key, record).then_some(record),
             );
+            if !had_value {
+                let weight = sample_weight(&stored_key, stored_key.len() + record.len());
+                self.samples
+                    .extend(weight.map(|weight| (stored_key.to_vec(), weight)));
+            }
         }
         Ok(had_value)
     }
 
     /// Copies `previous` to the history, and returns whether it is a value.
-    pub(crate) fn supersede(
+    fn supersede(
         &mut self,
         space: Keyspace,
         key: &[u8],
         previous: Record,
-        stamp: Stamp,
+        at: CommitTs,
     ) -> Result<bool> {
         let inner = &self.store.inner;
         let created = inner.collector.committed_at(previous.stamp)?;
+        debug_assert!(created <= at, "a version at {at} follows one at {created}");
         let record = Record {
-            stamp,
+            stamp: Stamp::At(at),
             value: previous.value,
         }
         .encode(&mut self.scratch);
@@ -97,49 +110,27 @@ impl Batch {
     }
 
     pub fn delete_metadata_range(&mut self, owner: Metadata, range: &KeyRange) {
-        if !range.is_empty() {
-            let (start, end) = owner.stored_range(range);
+        if let KeyRange {
+            start,
+            end: Some(end),
+        } = owner.stored_range(range)
+            && start < end
+        {
             self.writes
                 .delete_range_cf(&self.store.inner.families.metadata, start, end);
         }
     }
 
-    /// Frees every version in `space`, which nobody may read or write again. Whole files go at once, before the batch
-    /// is written, so the decision to drop must already be durable.
-    pub fn drop_keyspace(&mut self, space: Keyspace) -> Result<()> {
-        let store = self.store.clone();
-        let families = &store.inner.families;
-        let _placing = store.inner.placing_index.lock();
-        let family = match space.kind {
-            KeyspaceKind::Index => families.indexes.write().remove(&space.storage),
-            _ => Some(families.rows.clone()),
-        };
-        if space.kind.is_index() {
-            self.delete_metadata(Metadata::SharedIndexes, &space.storage.0.to_be_bytes());
-        }
-        let mut shared = vec![families.history.clone()];
-        match family {
-            Some(family) if families.is_shared(&family) => shared.push(family),
-            Some(_) => families.drop_index_family(space.storage)?,
-            None => {}
-        }
+    pub(crate) fn put_register(&mut self, register: Register, value: u64) {
+        self.put_metadata(Metadata::Store, &[register as u8], &value.to_be_bytes());
+    }
 
-        let start = space.prefix().to_vec();
-        let end = end_of_prefix(&start);
-        for family in &shared {
-            // Range tombstones slow every read of the family, so none is written without need.
-            let mut iterator = store.iterator(family, space.stored_range(&KeyRange::ALL));
-            iterator.seek_to_last();
-            if let Some(last) = iterator.key() {
-                store
-                    .db()
-                    .delete_file_in_range_cf(family, start.as_slice(), last)
-                    .map_err(rocks_error)?;
-                self.writes.delete_range_cf(family, &start, &end);
-            }
-            iterator.status().map_err(rocks_error)?;
+    /// Waits until every other batch that took its turn has been written or dropped. So numbers that are drawn after
+    /// this call reach the store in order.
+    pub fn take_turn(&mut self) {
+        if self.turn.is_none() {
+            self.turn = Some(self.store.inner.turns.lock_arc());
         }
-        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -151,18 +142,17 @@ impl Batch {
     }
 
     /// Makes the writes visible. They are durable after the next flush.
-    pub fn write(self) -> Result<()> {
-        let Batch {
-            store,
-            writes,
-            newest,
-            ..
-        } = self;
-        let write = || store.db().write_opt(writes, &store.inner.write_options);
-        store
-            .inner
-            .recent
-            .write(&newest, write)
-            .map_err(rocks_error)
+    pub fn write(mut self) -> Result<()> {
+        if !self.samples.is_empty() {
+            let number = self
+                .store
+                .inner
+                .unflushed
+                .add(std::mem::take(&mut self.samples));
+            self.put_register(Register::LastSampledBatch, number);
+        }
+        let (store, inner) = (&self.store, &self.store.inner);
+        let write = || store.db().write_opt(self.writes, &inner.write_options);
+        store.checked(inner.memory.recent.write(inner.tenant, &self.newest, write))
     }
 }

@@ -20,6 +20,11 @@ pub trait Disk: Send + Sync + 'static {
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
     fn sync_directory(&self, directory: &Path) -> io::Result<()>;
 
+    /// Asked before RocksDB writes at `path`, which it does by itself, so that a test can refuse that too.
+    fn check_writable(&self, _path: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Reads a whole file.
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         let file = self.open(path)?;

@@ -3,6 +3,8 @@
 //! Compaction filters judge each record alone. A superseded version is garbage once the horizon reaches the commit
 //! that superseded it. A tombstone is garbage once the horizon reaches its own commit: RocksDB turns a filtered record
 //! into a deletion of its own, so the older records of that key on lower levels stay hidden.
+//!
+//! The filters go by the horizon that has been flushed. So after a crash the store still knows which reads to refuse.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -12,23 +14,25 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use albireo_types::{CommitTs, Error, Result, SqlState};
 use parking_lot::{Mutex, RwLock};
 use rocksdb::compaction_filter::Decision;
-use rocksdb::{BottommostLevelCompaction, CompactOptions};
+use rocksdb::{BottommostLevelCompaction, CompactOptions, ErrorKind, WriteOptions};
 
-use crate::families::{Family, rocks_error};
+use crate::families::Family;
 use crate::keyspace::{KeyRange, Keyspace};
 use crate::load::LoadId;
 use crate::record::{Record, Stamp, corrupt};
-use crate::store::{Store, end_of_prefix};
+use crate::store::{Register, Store, end_of_prefix};
 
 /// What the compaction filters need to know. They hold this, not the store, which could then never close.
 #[derive(Default)]
 pub(crate) struct Collector {
-    /// Zero until the store has recovered and is told otherwise, which keeps everything.
     horizon: AtomicU64,
+    /// Zero until the store has recovered, which keeps everything.
+    flushed_horizon: AtomicU64,
+    storing: Mutex<()>,
     /// How many pins hold each timestamp.
     pins: Mutex<BTreeMap<CommitTs, usize>>,
-    /// Bulk loads that are staged (`None`) or committed. Discarded ones are absent.
-    pub loads: RwLock<BTreeMap<LoadId, Option<CommitTs>>>,
+    /// The bulk loads that have committed.
+    pub loads: RwLock<BTreeMap<LoadId, CommitTs>>,
 }
 
 impl Collector {
@@ -41,7 +45,6 @@ impl Collector {
                 .read()
                 .get(&load)
                 .copied()
-                .flatten()
                 .ok_or_else(|| corrupt("load id")),
         }
     }
@@ -50,15 +53,14 @@ impl Collector {
         CommitTs(self.horizon.load(Ordering::SeqCst))
     }
 
+    pub fn note_flushed(&self, horizon: u64) {
+        self.horizon.fetch_max(horizon, Ordering::SeqCst);
+        self.flushed_horizon.fetch_max(horizon, Ordering::SeqCst);
+    }
+
     fn is_behind_horizon(&self, stamp: Stamp) -> bool {
-        let horizon = self.horizon();
-        match stamp {
-            Stamp::At(timestamp) => timestamp <= horizon,
-            Stamp::Load(load) => match self.loads.read().get(&load) {
-                Some(committed) => committed.is_some_and(|committed| committed <= horizon),
-                None => horizon.0 > 0,
-            },
-        }
+        let horizon = self.flushed_horizon.load(Ordering::SeqCst);
+        horizon > 0 && self.committed_at(stamp).is_ok_and(|at| at.0 <= horizon)
     }
 
     pub fn judge_newest(&self, record: &[u8]) -> Decision {
@@ -76,7 +78,7 @@ impl Collector {
     }
 }
 
-/// Keeps this store's horizon at or below a timestamp, for local work that reads there.
+/// Keeps this store's horizon at or below a timestamp, for local work that reads there. Only an import overrides it.
 pub struct HorizonPin {
     collector: Arc<Collector>,
     timestamp: CommitTs,
@@ -104,7 +106,8 @@ impl Store {
         self.inner.collector.horizon()
     }
 
-    /// Raises the horizon towards `horizon`, as far as the pins allow, and returns where it is.
+    /// Raises the horizon towards `horizon`, as far as the pins allow, and returns where it is. A node calls this
+    /// a few times a second on each store. It never waits for the disk.
     pub fn advance_horizon(&self, horizon: CommitTs) -> CommitTs {
         let collector = &self.inner.collector;
         let pins = collector.pins.lock();
@@ -112,8 +115,48 @@ impl Store {
             .keys()
             .next()
             .map_or(horizon, |&oldest| oldest.min(horizon));
-        collector.horizon.fetch_max(allowed.0, Ordering::SeqCst);
+        let has_risen = collector.horizon.fetch_max(allowed.0, Ordering::SeqCst) < allowed.0;
+        drop(pins);
+        let stored = if has_risen {
+            self.store_horizon()
+        } else {
+            Ok(())
+        };
+        // A failure only delays collection, and `check_health` reports it.
+        if let Err(error) = stored
+            .and_then(|()| self.note_flushes())
+            .and_then(|()| self.share_memtables())
+        {
+            tracing::debug!("could not store the horizon: {error}");
+        }
         collector.horizon()
+    }
+
+    /// Writes the horizon, unless writes are stalled.
+    pub(crate) fn store_horizon(&self) -> Result<()> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        options.set_no_slowdown(true);
+        // The lock keeps a lower horizon from being written after a higher one.
+        let Some(_storing) = self.inner.collector.storing.try_lock() else {
+            return Ok(());
+        };
+        let mut batch = self.batch();
+        batch.put_register(Register::Horizon, self.horizon().0);
+        match self.db().write_opt(batch.writes, &options) {
+            Err(error) if error.kind() == ErrorKind::Incomplete => Ok(()),
+            written => self.checked(written),
+        }
+    }
+
+    /// Raises the horizon whatever the pins, for keys that come from a store that has collected up to there.
+    pub(crate) fn adopt_horizon(&self, horizon: CommitTs) -> Result<()> {
+        let collector = &self.inner.collector;
+        collector.horizon.fetch_max(horizon.0, Ordering::SeqCst);
+        let _storing = collector.storing.lock();
+        let mut batch = self.batch();
+        batch.put_register(Register::Horizon, self.horizon().0);
+        batch.write()
     }
 
     /// Pins `timestamp`, or the horizon if that is already higher.
@@ -153,6 +196,7 @@ impl Store {
         let history = &self.inner.families.history;
         let has_history = self.count_records(history, space, 1)? > 0;
         if has_old_tombstones || has_history {
+            self.adopt_horizon(horizon)?;
             self.flush()?;
             self.with_family(space, |family| self.compact(family, space));
             self.compact(history, space);
@@ -185,7 +229,7 @@ impl Store {
             count += 1;
             iterator.next();
         }
-        iterator.status().map_err(rocks_error)?;
+        self.checked(iterator.status())?;
         Ok(count)
     }
 }

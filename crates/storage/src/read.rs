@@ -9,7 +9,6 @@ use albireo_types::{CommitTs, Result};
 use bytes::Bytes;
 
 use crate::entries::Entries;
-use crate::families::rocks_error;
 use crate::keyspace::{KeyRange, Keyspace, PREFIX_LENGTH};
 use crate::recent::CachedRecord;
 use crate::record::{Record, Stamp, history_key, split_history_key};
@@ -91,7 +90,7 @@ impl<'a> VersionFinder<'a> {
             .get_or_insert_with(|| store.history_iterator(space));
         let target = history_key(space, key, self.at);
         history.seek(&target);
-        history.status().map_err(rocks_error)?;
+        store.checked(history.status())?;
         let Some((found, record)) = history.item() else {
             return Ok(None);
         };
@@ -138,14 +137,19 @@ impl Store {
         };
         let stored_key = space.stored_key(key);
         let mut cached = CachedRecord::new();
-        let Err(miss) = self.inner.recent.read(&stored_key, &mut cached) else {
+        let Err(miss) = self
+            .inner
+            .memory
+            .recent
+            .read(self.inner.tenant, &stored_key, &mut cached)
+        else {
             return read(&cached);
         };
         self.with_family(space, |family| {
             let found = self
                 .db()
                 .get_pinned_cf_opt(family, &stored_key, &self.inner.read_options);
-            let found = found.map_err(rocks_error)?;
+            let found = self.checked(found)?;
             let record = found.as_deref().unwrap_or_default();
             miss.fill(&stored_key, record);
             read(record)
@@ -242,7 +246,7 @@ impl Store {
                 false => iterator.next(),
             }
         }
-        iterator.status().map_err(rocks_error)
+        self.checked(iterator.status())
     }
 
     /// The indexes of those keys of `sorted` whose newest version is a value.
@@ -288,7 +292,7 @@ impl Store {
                     }
                 }
                 let Some((stored, record)) = iterator.item() else {
-                    return iterator.status().map_err(rocks_error);
+                    return self.checked(iterator.status());
                 };
                 if &stored[PREFIX_LENGTH..] == key {
                     visit(index, Record::decode(record)?)?;
@@ -342,7 +346,7 @@ impl Store {
                     collect(committed, Record::decode(record)?.value);
                     history.next();
                 }
-                history.status().map_err(rocks_error)?;
+                self.checked(history.status())?;
                 Ok(ControlFlow::Continue(()))
             })?;
         }

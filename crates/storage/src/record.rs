@@ -1,8 +1,9 @@
 //! How a version is stored, under its bare key and in the history.
 
 use albireo_types::{CommitTs, Error, Result, SqlState};
+use serde::{Deserialize, Serialize};
 
-use crate::keyspace::{Keyspace, StoredKey};
+use crate::keyspace::{KeyRange, Keyspace, PREFIX_LENGTH, StoredKey};
 use crate::load::LoadId;
 
 /// When something was written. A bulk load writes its files before it has a timestamp, so they name the load.
@@ -72,11 +73,26 @@ pub(crate) fn corrupt(what: &str) -> Error {
     )
 }
 
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(Error::internal)
+}
+
+pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8], what: &str) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|_| corrupt(what))
+}
+
 const HISTORY_SUFFIX_LENGTH: usize = 10;
 
 /// The stored key, a terminator, and the inverted creation time. Zero bytes are escaped, so that keys keep their
 /// order and the versions of one key stay together even if it is a prefix of another.
 pub(crate) fn history_key(space: Keyspace, key: &[u8], created: CommitTs) -> StoredKey {
+    let mut stored = escaped(space, key);
+    stored.extend_from_slice(&[0, 0]);
+    stored.extend_from_slice(&(!created.0).to_be_bytes());
+    stored
+}
+
+fn escaped(space: Keyspace, key: &[u8]) -> StoredKey {
     let mut stored = space.stored_key(&[]);
     for &byte in key {
         stored.push(byte);
@@ -84,9 +100,32 @@ pub(crate) fn history_key(space: Keyspace, key: &[u8], created: CommitTs) -> Sto
             stored.push(0xff);
         }
     }
-    stored.extend_from_slice(&[0, 0]);
-    stored.extend_from_slice(&(!created.0).to_be_bytes());
     stored
+}
+
+/// The history keys of all versions of the keys in `range`.
+pub(crate) fn history_range(space: Keyspace, range: &KeyRange) -> KeyRange {
+    KeyRange {
+        start: escaped(space, &range.start).into_vec(),
+        end: match &range.end {
+            Some(end) => Some(escaped(space, end).into_vec()),
+            None => KeyRange::prefix(&space.prefix()).end,
+        },
+    }
+}
+
+/// The key that a history key is a version of.
+pub(crate) fn key_of_history(stored: &[u8]) -> StoredKey {
+    let end = stored.len().saturating_sub(HISTORY_SUFFIX_LENGTH);
+    let mut bytes = stored.get(PREFIX_LENGTH..end).unwrap_or_default().iter();
+    let mut key = StoredKey::new();
+    while let Some(&byte) = bytes.next() {
+        key.push(byte);
+        if byte == 0 {
+            bytes.next();
+        }
+    }
+    key
 }
 
 /// Splits a history key into the part that all versions of its key share, and the creation time.

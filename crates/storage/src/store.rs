@@ -1,62 +1,83 @@
 //! Opening a store, its unversioned metadata, and flushing.
 
+use std::io;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::{fmt, io};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use albireo_types::{DataspaceId, Error, Result, SqlState, StorageId};
+use albireo_types::{Error, Result, SqlState};
 use parking_lot::Mutex;
-use rocksdb::{DBRawIteratorWithThreadMode, FlushOptions, ReadOptions, ReadTier, WriteOptions};
+use rocksdb::{
+    DBRawIteratorWithThreadMode, FlushOptions, ReadOptions, ReadTier, WriteOptions, properties,
+};
+use serde::{Deserialize, Serialize};
 
 use crate::disk::Disk;
 use crate::families::{Db, Families, Family, rocks_error};
 use crate::garbage::Collector;
-use crate::keyspace::{KeyRange, Keyspace, KeyspaceKind, StoredKey};
-use crate::recent::{self, RecentRecords};
+use crate::keyspace::{KeyRange, StoredKey};
+use crate::memory::{Shared, StoreMemory};
+use crate::recent::Tenant;
 use crate::record::corrupt;
+use crate::registry::{Placing, Registry};
+use crate::size::Unflushed;
 
-const FORMAT: &str = "albireo row store 1\n";
+const FORMAT: &str = "albireo row store 2\n";
 
-/// Sizes and limits of a [`Store`].
+/// A store is idle if no more keys than this were written between two advances of its horizon.
+const IDLE_WRITES: u64 = 64;
+/// An idle store keeps its memtables if they are less than one part in this many of all.
+const IDLE_SHARES: u64 = 16;
+
+/// Sizes and limits of a [`Store`]. Stores that are opened with clones of one value share its memory.
 #[derive(Clone, Debug)]
 pub struct StoreSettings {
-    pub cache_bytes: usize,
-    /// The memtables of all families together.
-    pub memtable_bytes: usize,
+    pub memory: StoreMemory,
     /// Creating a family takes longer the more there are, so indexes beyond this many share one.
     pub max_index_families: usize,
 }
 
 impl StoreSettings {
-    /// Gives the store its share of a node's memory.
+    /// Gives the stores their share of a node's memory.
     pub fn for_memory(node_bytes: usize) -> StoreSettings {
         StoreSettings {
-            cache_bytes: node_bytes / 5,
-            memtable_bytes: (node_bytes / 16).clamp(4 << 20, 1 << 30),
+            memory: StoreMemory::new(node_bytes / 5, (node_bytes / 16).clamp(4 << 20, 1 << 30)),
             max_index_families: 64,
         }
     }
 
-    /// What to charge to the node's memory budget.
+    /// What to charge to the node's memory budget, once for all of its stores.
     pub fn memory_bytes(&self) -> usize {
-        self.cache_bytes + self.memtable_bytes + recent::MEMORY_BYTES
+        self.memory.bytes()
     }
 }
 
 /// The owner of a section of the metadata family. Each has its own keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum Metadata {
     Shards = 1,
     Columns = 2,
     Master = 3,
-    /// The indexes that lie in the shared family.
-    SharedIndexes = 4,
-    /// Bulk loads, and their timestamps once committed.
+    /// The keyspaces that the store has.
+    Keyspaces = 4,
+    /// The timestamps of bulk loads that have committed.
     Loads = 5,
     /// The chunks of bulk loads that have not committed.
     Chunks = 6,
+    /// The replicas that the store has, and the stage of life that each is in.
+    Replicas = 7,
+    /// The store's own numbers.
+    Store = 8,
+}
+
+/// A number that the store keeps about itself.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(crate) enum Register {
+    Horizon = 1,
+    LastSampledBatch = 2,
 }
 
 impl Metadata {
@@ -66,12 +87,15 @@ impl Metadata {
         stored
     }
 
-    pub(crate) fn stored_range(self, range: &KeyRange) -> (Vec<u8>, Vec<u8>) {
+    pub(crate) fn stored_range(self, range: &KeyRange) -> KeyRange {
         let end = match &range.end {
             Some(end) => self.stored_key(end).into_vec(),
             None => vec![self as u8 + 1],
         };
-        (self.stored_key(&range.start).into_vec(), end)
+        KeyRange {
+            start: self.stored_key(&range.start).into_vec(),
+            end: Some(end),
+        }
     }
 }
 
@@ -82,16 +106,25 @@ pub struct Store {
 }
 
 pub(crate) struct Inner {
+    /// Declared before the database, so that its handles are dropped first.
+    pub registry: Registry,
     pub families: Families,
     pub collector: Arc<Collector>,
-    pub recent: RecentRecords,
+    pub memory: Arc<Shared>,
+    pub tenant: Tenant,
+    pub unflushed: Unflushed,
     pub disk: Arc<dyn Disk>,
     pub staging_directory: PathBuf,
+    pub next_staging_file: AtomicU64,
+    /// Each open export holds a clone.
+    pub exports: Arc<()>,
+    pub turns: Arc<Mutex<()>>,
     pub read_options: ReadOptions,
     pub write_options: WriteOptions,
-    max_index_families: usize,
-    /// Held while an index is given a family, or loses it.
-    pub placing_index: Mutex<()>,
+    pub max_index_families: usize,
+    sequence_at_last_check: AtomicU64,
+    /// The first sign that the store cannot be relied on any more.
+    fault: OnceLock<Error>,
 }
 
 pub(crate) type RawIterator<'a> = DBRawIteratorWithThreadMode<'a, Db>;
@@ -109,99 +142,80 @@ impl Store {
         let collector = Arc::new(Collector::default());
         let mut write_options = WriteOptions::default();
         write_options.disable_wal(true);
+        // A shard's removal may still hold deletions for an index that apply has dropped.
+        write_options.set_ignore_missing_column_families(true);
+        let memory = settings.memory.0.clone();
         let inner = Inner {
-            families: Families::open(&rocksdb_directory, settings, &collector)?,
+            registry: Registry::default(),
+            families: Families::open(&rocksdb_directory, &memory, &collector)?,
             collector,
-            recent: RecentRecords::new(),
+            tenant: memory.recent.new_tenant(),
+            memory,
+            unflushed: Unflushed::default(),
             disk,
             staging_directory,
+            next_staging_file: AtomicU64::new(0),
+            exports: Arc::default(),
+            turns: Arc::default(),
             read_options: ReadOptions::default(),
             write_options,
             max_index_families: settings.max_index_families,
-            placing_index: Mutex::new(()),
+            sequence_at_last_check: AtomicU64::new(0),
+            fault: OnceLock::new(),
         };
         let store = Store {
             inner: Arc::new(inner),
         };
-        store.recover_shared_indexes()?;
+        store.recover_registry()?;
         store.recover_loads()?;
+        store.note_flushes()?;
         Ok(store)
-    }
-
-    fn recover_shared_indexes(&self) -> Result<()> {
-        let families = &self.inner.families;
-        self.scan_metadata(Metadata::SharedIndexes, &KeyRange::ALL, |key, _| {
-            let storage = u64::from_be_bytes(key.try_into().map_err(|_| corrupt("index id"))?);
-            families
-                .indexes
-                .write()
-                .insert(StorageId(storage), families.shared_indexes.clone());
-            Ok(ControlFlow::Continue(()))
-        })
     }
 
     pub(crate) fn db(&self) -> &Db {
         &self.inner.families.db
     }
 
-    /// Runs `read` on the family of `space`. An index that was never written has none, and reads as empty.
+    /// Translates RocksDB's error, and remembers one that spoils the store.
     #[inline]
-    pub(crate) fn with_family<T>(&self, space: Keyspace, read: impl FnOnce(&Family) -> T) -> T {
-        let families = &self.inner.families;
-        if !space.kind.is_index() {
-            return read(&families.rows);
-        }
-        let family = families.indexes.read().get(&space.storage).cloned();
-        read(family.as_ref().unwrap_or(&families.shared_indexes))
+    pub(crate) fn checked<T>(&self, result: Result<T, rocksdb::Error>) -> Result<T> {
+        result.map_err(|error| {
+            let error = rocks_error(error);
+            if [SqlState::DATA_CORRUPTED, SqlState::DISK_FULL].contains(&error.state) {
+                self.inner.fault.get_or_init(|| error.clone());
+            }
+            error
+        })
     }
 
-    /// The family of `space`. An index is given one when it is first written.
-    pub(crate) fn writable_family(&self, space: Keyspace) -> Result<Family> {
-        let families = &self.inner.families;
-        if !space.kind.is_index() {
-            return Ok(families.rows.clone());
+    /// Fails once a read has met a corrupt file, or the disk has refused a flush or a compaction. It is cheap.
+    pub fn check_health(&self) -> Result<()> {
+        if let Some(fault) = self.inner.fault.get() {
+            return Err(fault.clone());
         }
-        let placed = || families.indexes.read().get(&space.storage).cloned();
-        if let Some(family) = placed() {
-            return Ok(family);
+        self.inner
+            .disk
+            .check_writable(&self.inner.staging_directory)?;
+        if self.property(&self.inner.families.rows, properties::BACKGROUND_ERRORS)? > 0 {
+            // RocksDB tells what went wrong in the background only by refusing the next write.
+            self.store_horizon()?;
         }
-        let _placing = self.inner.placing_index.lock();
-        if let Some(family) = placed() {
-            return Ok(family);
-        }
-        let family = if self.index_family_count() < self.inner.max_index_families {
-            families.create_index_family(space.storage)?
-        } else {
-            let mut batch = self.batch();
-            batch.put_metadata(Metadata::SharedIndexes, &space.storage.0.to_be_bytes(), &[]);
-            batch.write()?;
-            families.shared_indexes.clone()
-        };
-        families
-            .indexes
-            .write()
-            .insert(space.storage, family.clone());
-        Ok(family)
+        Ok(())
     }
 
-    /// How many indexes have a family of their own.
-    pub fn index_family_count(&self) -> usize {
-        let families = &self.inner.families;
-        families
-            .indexes
-            .read()
-            .values()
-            .filter(|family| !families.is_shared(family))
-            .count()
+    fn property(&self, family: &Family, name: &properties::PropName) -> Result<u64> {
+        let value = self.checked(self.db().property_int_value_cf(family, name))?;
+        Ok(value.unwrap_or(0))
     }
 
     pub(crate) fn iterator(&self, family: &Family, stored: KeyRange) -> RawIterator<'_> {
-        let mut options = ReadOptions::default();
-        options.set_iterate_lower_bound(stored.start);
-        if let Some(end) = stored.end {
-            options.set_iterate_upper_bound(end);
-        }
-        self.db().raw_iterator_cf_opt(family, options)
+        self.db().raw_iterator_cf_opt(family, bounded(stored))
+    }
+
+    pub(crate) fn has_keys(&self, family: &Family, stored: KeyRange) -> Result<bool> {
+        let mut iterator = self.iterator(family, stored);
+        iterator.seek_to_first();
+        self.checked(iterator.status()).map(|()| iterator.valid())
     }
 
     pub fn metadata(&self, owner: Metadata, key: &[u8]) -> Result<Option<Vec<u8>>> {
@@ -222,9 +236,7 @@ impl Store {
         options: &ReadOptions,
     ) -> Result<Option<Vec<u8>>> {
         let family = &self.inner.families.metadata;
-        self.db()
-            .get_cf_opt(family, owner.stored_key(key), options)
-            .map_err(rocks_error)
+        self.checked(self.db().get_cf_opt(family, owner.stored_key(key), options))
     }
 
     /// Visits the keys and values of `range` in order, as they were when the call began.
@@ -234,14 +246,7 @@ impl Store {
         range: &KeyRange,
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let (start, end) = owner.stored_range(range);
-        let mut iterator = self.iterator(
-            &self.inner.families.metadata,
-            KeyRange {
-                start,
-                end: Some(end),
-            },
-        );
+        let mut iterator = self.iterator(&self.inner.families.metadata, owner.stored_range(range));
         iterator.seek_to_first();
         while let Some((key, value)) = iterator.item() {
             if visit(&key[1..], value)?.is_break() {
@@ -249,48 +254,100 @@ impl Store {
             }
             iterator.next();
         }
-        iterator.status().map_err(rocks_error)
+        self.checked(iterator.status())
     }
 
     /// Makes every batch written so far durable. Blocks until it is.
     pub fn flush(&self) -> Result<()> {
-        // A family that is dropped meanwhile would fail the flush.
-        let _placing = self.inner.placing_index.lock();
+        self.inner
+            .disk
+            .check_writable(&self.inner.staging_directory)?;
+        self.flush_families(true, &self.lock_families())?;
+        self.note_flushes()
+    }
+
+    fn all_families(&self) -> Vec<Family> {
         let families = &self.inner.families;
-        let newest = families.newest();
-        let all: Vec<_> = newest
-            .iter()
-            .chain([&families.history, &families.metadata])
-            .collect();
-        self.db()
-            .flush_cfs_opt(&all, &FlushOptions::default())
-            .map_err(rocks_error)
+        let mut all = self.index_families();
+        all.extend(
+            [
+                &families.rows,
+                &families.shared_indexes,
+                &families.history,
+                &families.metadata,
+            ]
+            .map(Arc::clone),
+        );
+        all
     }
 
-    /// Roughly how many bytes the flushed newest versions of `space` take on disk.
-    pub fn keyspace_bytes(&self, space: Keyspace) -> u64 {
-        self.with_family(space, |family| self.bytes_under(family, &space.prefix()))
+    fn flush_families(&self, wait: bool, _: &Placing<'_>) -> Result<()> {
+        let families = self.all_families();
+        let families: Vec<_> = families.iter().collect();
+        let mut options = FlushOptions::default();
+        options.set_wait(wait);
+        self.checked(self.db().flush_cfs_opt(&families, &options))
     }
 
-    /// Roughly how many bytes `dataspace` takes on disk, with its history.
-    pub fn dataspace_bytes(&self, dataspace: DataspaceId) -> u64 {
-        let families = &self.inner.families;
-        let prefix = dataspace.0.to_be_bytes();
-        let newest = families.newest();
-        newest
-            .iter()
-            .chain([&families.history])
-            .map(|family| self.bytes_under(family, &prefix))
-            .sum()
+    /// Acts on the registers as a crash would leave them.
+    pub(crate) fn note_flushes(&self) -> Result<()> {
+        let flushed = |register: Register| {
+            let stored = self.flushed_metadata(Metadata::Store, &[register as u8])?;
+            let number = stored.map_or(Ok([0; 8]), <[u8; 8]>::try_from);
+            number
+                .map(u64::from_be_bytes)
+                .map_err(|_| corrupt("register"))
+        };
+        self.inner
+            .collector
+            .note_flushed(flushed(Register::Horizon)?);
+        self.inner
+            .unflushed
+            .note_flushed(flushed(Register::LastSampledBatch)?);
+        Ok(())
     }
 
-    fn bytes_under(&self, family: &Family, prefix: &[u8]) -> u64 {
-        let end = end_of_prefix(prefix);
-        self.db()
-            .get_approximate_sizes_cf(family, &[rocksdb::Range::new(prefix, &end)])
-            .iter()
-            .sum()
+    /// When the shared budget runs out, RocksDB flushes only the store that is being written. One that has gone idle
+    /// would keep its memtables, and leave the others flushing tiny ones. So it gives them up when memory is short.
+    pub(crate) fn share_memtables(&self) -> Result<()> {
+        let memory = &self.inner.memory;
+        let usage = memory.memtables.get_usage() as u64;
+        if usage < memory.memtable_bytes as u64 / 2 {
+            return Ok(());
+        }
+        let sum = |name| -> Result<u64> {
+            self.all_families()
+                .iter()
+                .map(|family| self.property(family, name))
+                .sum()
+        };
+        let own = sum(properties::CUR_SIZE_ACTIVE_MEM_TABLE)?;
+        let sequence = self.db().latest_sequence_number();
+        let writes = sequence
+            - self
+                .inner
+                .sequence_at_last_check
+                .swap(sequence, Ordering::Relaxed)
+                .min(sequence);
+        let is_idle = writes <= IDLE_WRITES && sum(properties::NUM_IMMUTABLE_MEM_TABLE)? == 0;
+        if is_idle
+            && own >= usage / IDLE_SHARES
+            && let Some(placing) = self.try_lock_families()
+        {
+            self.flush_families(false, &placing)?;
+        }
+        Ok(())
     }
+}
+
+/// Limits an iterator to a range of stored keys.
+pub(crate) fn bounded(stored: KeyRange) -> ReadOptions {
+    let mut options = ReadOptions::default();
+    options.set_iterate_lower_bound(stored.start);
+    if let Some(end) = stored.end {
+        options.set_iterate_upper_bound(end);
+    }
+    options
 }
 
 /// A key above all that start with `prefix`, a dataspace or keyspace prefix. The highest ids are never used.
@@ -322,10 +379,4 @@ fn check_format(disk: &dyn Disk, directory: &Path) -> Result<()> {
         FORMAT.trim()
     );
     Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).with_detail(detail))
-}
-
-/// Ends the process after a local fault that would make this replica differ from its log. A restart replays the log.
-pub fn stop_node(doing: &str, fault: &dyn fmt::Display) -> ! {
-    tracing::error!("stopping the node after a fault while {doing}: {fault}");
-    std::process::abort()
 }

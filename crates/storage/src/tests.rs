@@ -328,11 +328,7 @@ fn a_load_whose_commit_was_cut_short_is_finished_by_repeating_it() {
         .unwrap();
     batch.write().unwrap();
     assert_eq!(
-        (
-            chunks[0].inserted,
-            chunks[0].updated,
-            chunks[0].deleted.len()
-        ),
+        (chunks[0].inserted, chunks[0].updated, chunks[0].deleted),
         (1, 1, 1)
     );
     let values = |at| ["a", "b", "c"].map(|key| read(&store, ROWS, key, at).unwrap_or_default());
@@ -346,7 +342,7 @@ fn a_load_whose_file_is_missing_does_not_commit() {
     let directory = tempfile::tempdir().unwrap();
     let store = open(directory.path());
     stage(&store, 7, &[("a", Some("new"))]);
-    std::fs::remove_file(directory.path().join("staging/7-0.sst")).unwrap();
+    std::fs::remove_file(directory.path().join("staging/7-0.newest")).unwrap();
     let error = store
         .commit_load(&mut store.batch(), LoadId(7), CommitTs(5))
         .unwrap_err();
@@ -357,7 +353,7 @@ fn a_load_whose_file_is_missing_does_not_commit() {
 fn an_unknown_format_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     drop(open(directory.path()));
-    std::fs::write(directory.path().join("FORMAT"), "albireo row store 2\n").unwrap();
+    std::fs::write(directory.path().join("FORMAT"), "albireo row store 1\n").unwrap();
     let error = try_open(directory.path()).err().unwrap();
     assert!(error.message.contains("unknown format version"), "{error}");
 }

@@ -16,9 +16,26 @@ pub struct VolatileDisk {
     state: Arc<Mutex<State>>,
 }
 
+/// What is wrong with a part of a [`VolatileDisk`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskFault {
+    /// Nothing more can be written, but files can be read and removed.
+    Full,
+    /// All I/O fails.
+    Broken,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    NeedsSpace,
+    Other,
+}
+
 #[derive(Default)]
 struct State {
     is_off: bool,
+    /// By directory.
+    faults: HashMap<PathBuf, DiskFault>,
     files: HashMap<PathBuf, Arc<Mutex<CachedFile>>>,
     /// Files created since their directory was last synced.
     unsynced_names: HashSet<PathBuf>,
@@ -37,6 +54,7 @@ enum Operation {
 
 struct VolatileFile {
     disk: VolatileDisk,
+    path: PathBuf,
     cached: Arc<Mutex<CachedFile>>,
 }
 
@@ -49,6 +67,33 @@ impl VolatileDisk {
             .unsynced_names
             .iter()
             .try_for_each(|path| SystemDisk.remove(path))
+    }
+
+    /// Makes I/O under `directory` fail from now on, or with `None` work again.
+    pub fn set_fault(&self, directory: &Path, fault: Option<DiskFault>) {
+        let faults = &mut self.state.lock().faults;
+        match fault {
+            Some(fault) => faults.insert(directory.to_owned(), fault),
+            None => faults.remove(directory),
+        };
+    }
+
+    fn working(&self, path: &Path, access: Access) -> io::Result<MutexGuard<'_, State>> {
+        let state = self.powered()?;
+        for (_, fault) in state
+            .faults
+            .iter()
+            .filter(|(under, _)| path.starts_with(under))
+        {
+            match fault {
+                DiskFault::Broken => return Err(io::Error::other("the disk has failed")),
+                DiskFault::Full if access == Access::NeedsSpace => {
+                    return Err(io::ErrorKind::StorageFull.into());
+                }
+                DiskFault::Full => {}
+            }
+        }
+        Ok(state)
     }
 
     fn powered(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -76,6 +121,7 @@ impl VolatileDisk {
         });
         Ok(Arc::new(VolatileFile {
             disk: self.clone(),
+            path: path.to_owned(),
             cached: cached.clone(),
         }))
     }
@@ -83,7 +129,7 @@ impl VolatileDisk {
 
 impl Disk for VolatileDisk {
     fn create(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        let mut state = self.powered()?;
+        let mut state = self.working(path, Access::NeedsSpace)?;
         let is_new = !path.exists();
         let file = SystemDisk.create(path)?;
         if is_new {
@@ -94,12 +140,12 @@ impl Disk for VolatileDisk {
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn DiskFile>> {
-        let mut state = self.powered()?;
+        let mut state = self.working(path, Access::Other)?;
         self.cache(&mut state, path, SystemDisk.open(path)?)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let mut state = self.powered()?;
+        let mut state = self.working(from, Access::Other)?;
         let is_new = !to.exists();
         SystemDisk.rename(from, to)?;
         if state.unsynced_names.remove(from) && is_new {
@@ -113,34 +159,38 @@ impl Disk for VolatileDisk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        let mut state = self.powered()?;
+        let mut state = self.working(path, Access::Other)?;
         state.files.remove(path);
         state.unsynced_names.remove(path);
         SystemDisk.remove(path)
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
-        let _state = self.powered()?;
+        let _state = self.working(directory, Access::Other)?;
         SystemDisk.list(directory)
     }
 
     fn create_directory(&self, directory: &Path) -> io::Result<()> {
-        let _state = self.powered()?;
+        let _state = self.working(directory, Access::NeedsSpace)?;
         SystemDisk.create_directory(directory)
     }
 
     fn sync_directory(&self, directory: &Path) -> io::Result<()> {
-        let mut state = self.powered()?;
+        let mut state = self.working(directory, Access::Other)?;
         state
             .unsynced_names
             .retain(|path| parent_of(path) != directory);
         SystemDisk.sync_directory(directory)
     }
+
+    fn check_writable(&self, path: &Path) -> io::Result<()> {
+        self.working(path, Access::NeedsSpace).map(drop)
+    }
 }
 
 impl DiskFile for VolatileFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let _state = self.disk.powered()?;
+        let _state = self.disk.working(&self.path, Access::Other)?;
         let cached = self.cached.lock();
         let end = offset + buffer.len() as u64;
         if end > cached.size {
@@ -166,7 +216,7 @@ impl DiskFile for VolatileFile {
     }
 
     fn write_at(&self, offset: u64, data: &[u8]) -> io::Result<()> {
-        let _state = self.disk.powered()?;
+        let _state = self.disk.working(&self.path, Access::NeedsSpace)?;
         let mut cached = self.cached.lock();
         cached.size = cached.size.max(offset + data.len() as u64);
         cached.unsynced.push(Operation::Write {
@@ -177,12 +227,12 @@ impl DiskFile for VolatileFile {
     }
 
     fn size(&self) -> io::Result<u64> {
-        let _state = self.disk.powered()?;
+        let _state = self.disk.working(&self.path, Access::Other)?;
         Ok(self.cached.lock().size)
     }
 
     fn set_size(&self, size: u64) -> io::Result<()> {
-        let _state = self.disk.powered()?;
+        let _state = self.disk.working(&self.path, Access::NeedsSpace)?;
         let mut cached = self.cached.lock();
         cached.size = size;
         cached.unsynced.push(Operation::SetSize(size));
@@ -190,7 +240,7 @@ impl DiskFile for VolatileFile {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let _state = self.disk.powered()?;
+        let _state = self.disk.working(&self.path, Access::Other)?;
         let mut cached = self.cached.lock();
         for operation in std::mem::take(&mut cached.unsynced) {
             match operation {
