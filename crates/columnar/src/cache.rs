@@ -1,6 +1,7 @@
 //! Decoded pieces of segments, kept within a bound.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use albireo_types::Result;
 use albireo_types::memory::{MemoryBudget, Reservation};
@@ -8,13 +9,49 @@ use arrow::array::{Array, ArrayRef};
 use parquet::bloom_filter::Sbbf;
 use quick_cache::{OptionsBuilder, Weighter, sync};
 
+use crate::settings::ColumnSettings;
+
 /// The bookkeeping around an entry, which counts when arrays are tiny.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 const BLOOM_BLOCK_BYTES: usize = 32;
 
+/// The share of the cache that bloom filters get.
+const CACHE_BYTES_FOR_EACH_BLOOM_BYTE: usize = 16;
+
+/// The decoded columns of all column stores of a node. Clones share them.
+#[derive(Clone)]
+pub struct ColumnCache {
+    pub(crate) arrays: Arc<Cache<ArrayRef>>,
+    pub(crate) blooms: Arc<Cache<Arc<Sbbf>>>,
+    pub(crate) memory: MemoryBudget,
+    tenants: Arc<AtomicU64>,
+}
+
+impl ColumnCache {
+    /// The cache, and the stores that use it, charge what they hold to `memory`.
+    pub fn new(settings: &ColumnSettings, memory: MemoryBudget) -> Self {
+        let bloom_bytes = settings.cache_bytes / CACHE_BYTES_FOR_EACH_BLOOM_BYTE;
+        Self {
+            arrays: Arc::new(Cache::new(
+                settings.cache_bytes - bloom_bytes,
+                memory.clone(),
+            )),
+            blooms: Arc::new(Cache::new(bloom_bytes, memory.clone())),
+            memory,
+            tenants: Arc::default(),
+        }
+    }
+
+    /// A number that tells one store's segments from those of the others.
+    pub(crate) fn new_tenant(&self) -> u64 {
+        self.tenants.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
 /// One Parquet column of one row group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ChunkId {
+    pub tenant: u64,
     pub segment: u64,
     pub block: usize,
     pub field: usize,

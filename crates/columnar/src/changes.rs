@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use albireo_storage::{Batch, KeyRange, Keyspace};
+use albireo_storage::{Batch, KeyRange, Keyspace, KeyspaceKind, StagedChunk};
 use albireo_types::{CommitTs, Result};
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize, Serializer};
@@ -38,12 +38,23 @@ impl LogEntry<'_> {
     }
 }
 
-/// A commit too large to list: its rows are those in `ranges` that carry its timestamp.
+/// A change too large to list, so that its rows must be looked for in the row store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Load {
     pub at: CommitTs,
+    pub kind: LoadKind,
     /// Sorted and disjoint.
     pub ranges: Vec<KeyRange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum LoadKind {
+    /// A commit wrote those rows of the ranges that carry its timestamp. Its deletes are listed.
+    Written,
+    /// Any row of the ranges may have changed, at this time or before.
+    Replaced,
+    /// The ranges have left the store.
+    Removed,
 }
 
 pub(crate) struct Change<'a> {
@@ -87,8 +98,7 @@ enum Pending {
 
 /// Gathers the changes of one write batch, and adds one log entry for each keyspace to it.
 ///
-/// Changes to one key must come in timestamp order, and one recorder at a time may write to a
-/// keyspace.
+/// Changes to one key must come in timestamp order. Those to different keys need not.
 pub struct Recorder {
     copies: Arc<Copies>,
     open: HashMap<Keyspace, PackedChanges>,
@@ -125,11 +135,34 @@ impl Recorder {
         }
     }
 
-    /// Notes all the inserts and updates that one commit made in `range`. Its ranges must not
-    /// overlap, and its deletes go through [`Recorder::record`].
-    pub fn record_load(&mut self, space: Keyspace, at: CommitTs, range: &KeyRange) {
+    /// Notes one chunk of a bulk load that has committed, if its keyspace has a column copy.
+    pub fn record_chunk(&mut self, chunk: &StagedChunk, at: CommitTs) {
+        let space = chunk.space;
+        if space.kind != KeyspaceKind::RowsWithColumns {
+            return;
+        }
+        if chunk.deleted > 0 && chunk.deleted_keys.is_none() {
+            return self.record_load(space, at, LoadKind::Replaced, &chunk.range);
+        }
+        for key in chunk.deleted_keys.iter().flat_map(|keys| keys.keys()) {
+            self.record(space, key, at, false);
+        }
+        if chunk.inserted + chunk.updated > 0 {
+            self.record_load(space, at, LoadKind::Written, &chunk.range);
+        }
+    }
+
+    pub(crate) fn record_load(
+        &mut self,
+        space: Keyspace,
+        at: CommitTs,
+        kind: LoadKind,
+        range: &KeyRange,
+    ) {
         let same_commit = self.closed.iter_mut().find_map(|entry| match entry {
-            (other, Pending::Load(load)) if *other == space && load.at == at => Some(load),
+            (other, Pending::Load(load)) if (*other, load.at, load.kind) == (space, at, kind) => {
+                Some(load)
+            }
             _ => None,
         });
         if let Some(load) = same_commit {
@@ -144,14 +177,18 @@ impl Recorder {
             space,
             Pending::Load(Load {
                 at,
+                kind,
                 ranges: vec![range.clone()],
             }),
         ));
     }
 
-    /// Moves everything noted into `batch`, which must be written before the next call. The rows
-    /// must be readable by the time that it is.
+    /// Moves everything noted into `batch`, which must be written next: other recorders wait for
+    /// that, so that entries appear in the order of their numbers. The rows must be readable by then.
     pub fn finish(&mut self, batch: &mut Batch) -> Result<()> {
+        if !self.open.is_empty() || !self.closed.is_empty() {
+            batch.take_turn();
+        }
         let open = self
             .open
             .drain()

@@ -23,6 +23,10 @@
 //! A snapshot from before a restart or a rebuild, or one that has outlived too many gaps, is read
 //! from the row store altogether.
 //!
+//! A table has one copy for each store, whatever shards of it the store holds, so a split changes
+//! nothing here. A scan names key ranges, and hides the rows outside them. When a shard leaves, its
+//! rows are marked; when one arrives, its range is read from the row store. Both go through the log.
+//!
 //! The log, the list of segments and the marks live in the row store's RocksDB, which survives a
 //! crash as a prefix of what was written. A file is synced before that list names it, and removed
 //! only once its removal is flushed.
@@ -31,6 +35,7 @@ mod cache;
 mod changes;
 mod column;
 mod copy;
+mod digest;
 mod manifest;
 mod part;
 mod scan;
@@ -41,7 +46,9 @@ mod store;
 mod tests;
 mod upkeep;
 
+pub use cache::ColumnCache;
 pub use changes::Recorder;
+pub use digest::CopyDigests;
 pub use scan::{Morsel, Predicate, Scan, ScanColumn, ScanRows, Test};
 pub use settings::ColumnSettings;
 pub use store::{ColumnStore, SegmentInfo};

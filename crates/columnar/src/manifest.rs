@@ -10,7 +10,7 @@ use albireo_types::{CommitTs, DataspaceId, Error, Result, SqlState, StorageId};
 use serde::{Deserialize, Serialize};
 
 /// Covers these records and the segment files that they name.
-pub(crate) const FORMAT_VERSION: u8 = 1;
+pub(crate) const FORMAT_VERSION: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

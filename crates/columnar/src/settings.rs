@@ -19,6 +19,7 @@ pub struct ColumnSettings {
     pub seal_rows: usize,
     /// Fewer changes are sealed after this long, so that quiet tables hold no rows in memory.
     pub seal_after: Duration,
+    /// For all stores of a node together.
     pub cache_bytes: usize,
     /// Whether a thread seals and merges. Without it, only scans and explicit calls do.
     pub background: bool,

@@ -6,24 +6,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use albireo_schema::Table;
-use albireo_storage::{Disk, Entries, KeyRange, Keyspace, Store};
+use albireo_storage::{Bounds, Disk, Entries, Import, KeyRange, Keyspace, KeyspaceKind, Store};
 use albireo_types::memory::MemoryBudget;
-use albireo_types::{ColumnId, CommitTs, Result};
+use albireo_types::{ColumnId, CommitTs, Result, ShardId};
 use hashbrown::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 
-use crate::cache::Cache;
-use crate::changes::Recorder;
+use crate::cache::ColumnCache;
+use crate::changes::{LoadKind, Recorder};
 use crate::copy::TableCopy;
 use crate::manifest::{self, Record};
 use crate::part::{Marks, Part, Source};
-use crate::scan::{self, Scan};
+use crate::scan::{self, Request, Scan};
 use crate::segment::{FILE_EXTENSION, Files, Segment};
 use crate::settings::ColumnSettings;
 use crate::upkeep::{Retired, Upkeep};
-
-/// The share of the cache that bloom filters get.
-const CACHE_BYTES_FOR_EACH_BLOOM_BYTE: usize = 16;
 
 /// The column copies of all tables in one [`Store`]. Clones share them.
 ///
@@ -111,6 +108,11 @@ impl Copies {
                 files.disk.remove(&path)?;
             }
         }
+        // A table whose shards have all left may have been dropped since, which nobody would tell this store.
+        let mut by_space = self.by_space.write();
+        for (_, copy) in by_space.extract_if(|&space, _| !store.has_keyspace(space)) {
+            copy.forget()?;
+        }
         Ok(())
     }
 }
@@ -122,22 +124,22 @@ impl ColumnStore {
         disk: Arc<dyn Disk>,
         directory: &Path,
         settings: ColumnSettings,
-        memory: MemoryBudget,
+        cache: &ColumnCache,
     ) -> Result<Self> {
         disk.create_directory(directory)?;
-        let bloom_bytes = settings.cache_bytes / CACHE_BYTES_FOR_EACH_BLOOM_BYTE;
         let files = Files {
             disk,
             directory: directory.to_owned(),
-            arrays: Cache::new(settings.cache_bytes - bloom_bytes, memory.clone()),
-            blooms: Cache::new(bloom_bytes, memory.clone()),
+            arrays: cache.arrays.clone(),
+            blooms: cache.blooms.clone(),
+            tenant: cache.new_tenant(),
             next_id: AtomicU64::new(1),
         };
         let context = Context {
             store,
             files: Arc::new(files),
             settings: settings.clamped(),
-            memory,
+            memory: cache.memory.clone(),
             retired: Mutex::default(),
             closing: AtomicBool::new(false),
             scans_from_rows: AtomicU64::new(0),
@@ -164,24 +166,65 @@ impl ColumnStore {
         self.copies.get(space).define(table);
     }
 
-    /// The rows of `space` at `snapshot`, with the sorted `own_writes` on top. Every commit up to
-    /// `snapshot` must have been written, and the store's horizon must stay at or below it during
-    /// the call.
+    /// The rows of `space` within `ranges` at `snapshot`, with the sorted `own_writes` on top. Every
+    /// commit to those ranges up to `snapshot` must have been written. Other keys may lag or lead.
+    ///
+    /// Rows are missing if a range is removed or replaced during the call.
     pub fn scan(
         &self,
         space: Keyspace,
+        ranges: &[KeyRange],
         table: &Table,
         columns: &[ColumnId],
         snapshot: CommitTs,
         own_writes: &Entries,
     ) -> Result<Scan> {
-        scan::open(
+        let columns = scan::find_columns(table, columns)?;
+        Request::new(
             &self.copies.get(space),
-            table,
+            ranges,
             columns,
             snapshot,
             own_writes,
         )
+        .open()
+    }
+
+    /// Does [`Store::remove`], and removes the same keys from the copies.
+    pub fn remove(&self, shard: ShardId, bounds: &Bounds) -> Result<()> {
+        self.copies.context.store.remove(shard, bounds)?;
+        self.log_bounds(bounds, |_| None)
+    }
+
+    /// Does [`Import::install`], and has the copies follow. The import must be for this store.
+    pub fn install(&self, import: Import) -> Result<()> {
+        let bounds = import.bounds().clone();
+        let imported = import.install()?;
+        self.log_bounds(&bounds, |space| imported.latest.get(&space).copied())
+    }
+
+    /// Logs that the keys within `bounds` are gone, or in each keyspace for which `arrived` gives
+    /// their last commit, replaced.
+    fn log_bounds(
+        &self,
+        bounds: &Bounds,
+        arrived: impl Fn(Keyspace) -> Option<CommitTs>,
+    ) -> Result<()> {
+        let store = &self.copies.context.store;
+        let mut recorder = self.recorder();
+        for space in store.keyspaces(bounds) {
+            if space.kind == KeyspaceKind::RowsWithColumns
+                && let Some(slice) = bounds.slice(space)
+            {
+                match arrived(space) {
+                    Some(at) => recorder.record_load(space, at, LoadKind::Replaced, &slice),
+                    None => recorder.record_load(space, CommitTs::MIN, LoadKind::Removed, &slice),
+                }
+            }
+        }
+        let mut batch = store.batch();
+        recorder.finish(&mut batch)?;
+        batch.write()
     }
 
     /// Seals every change so far into segments.

@@ -1,4 +1,5 @@
-//! Builds segments straight from the row store, for a bulk load or to replace a damaged copy.
+//! Builds segments straight from the row store, for a bulk load, for a shard that has arrived, or to
+//! replace a damaged copy.
 
 use std::collections::VecDeque;
 use std::num::NonZero;
@@ -12,9 +13,10 @@ use albireo_types::{CommitTs, Result};
 use parking_lot::Mutex;
 
 use super::{State, TableCopy, Writer};
-use crate::changes::LogEntry;
+use crate::changes::{Load, LoadKind, LogEntry};
 use crate::manifest::{self, Key, Record};
-use crate::part::{KeyBlock, Part, Run, RunBuilder, Source};
+use crate::part::ranges::{self, Coverage};
+use crate::part::{Bitmap, KeyBlock, Part, Run, RunBuilder, Source};
 use crate::segment::Draft;
 
 /// Each writer holds a segment in memory, and one reader cannot feed more.
@@ -123,8 +125,18 @@ impl TableCopy {
         };
         // The log is dropped in order, so what precedes the load must be in segments first.
         self.seal(&mut writer)?;
-        self.table(0)?;
+        match load.kind {
+            LoadKind::Written => self.add_written(load)?,
+            LoadKind::Replaced => self.replace_ranges(load)?,
+            LoadKind::Removed => self.state.lock().erase(&load.ranges)?,
+        }
+        let mut state = self.state.lock();
+        state.resolved = sequence;
+        self.save(&mut writer, &mut state, sequence, Vec::new())
+    }
 
+    fn add_written(&self, load: Load) -> Result<()> {
+        self.table(0)?;
         self.write_rows(
             load.ranges,
             Versions::CommittedAt(load.at),
@@ -143,10 +155,25 @@ impl TableCopy {
                 state.add_segment(part);
                 Ok(())
             },
-        )?;
+        )
+    }
+
+    /// Reads the ranges anew as of one time, and leaves earlier snapshots to the row store. Changes
+    /// up to that time may still follow in the log, and are then resolved a second time.
+    fn replace_ranges(&self, load: Load) -> Result<()> {
+        self.table(0)?;
         let mut state = self.state.lock();
-        state.resolved = sequence;
-        self.save(&mut writer, &mut state, sequence, Vec::new())
+        // A later commit to other keys of the ranges may have been logged first.
+        let at = state.latest.max(load.at);
+        state.latest = at;
+        state.replaying_until = state.replaying_until.max(at);
+        state.forget_times(at);
+        state.erase(&load.ranges)?;
+        drop(state);
+        self.write_rows(load.ranges, Versions::VisibleAt(at), |part, _| {
+            self.state.lock().add_segment(part);
+            Ok(())
+        })
     }
 
     /// Rebuilds the copy if a read of it has failed.
@@ -191,18 +218,33 @@ impl TableCopy {
                 .retire(parts.iter().filter_map(Part::segment).cloned());
             return Err(error);
         }
-        // A bulk load's rows appear just before it is logged, so they may be newer than the log.
+        // What a load or an import does appears before it is logged, so it may be newer than the log.
         let newest_rows = parts
             .iter()
             .flat_map(|part| part.source.key_spans())
             .map(|span| span.newest);
         let latest = newest_rows.fold(
-            CommitTs(self.log.latest.load(Ordering::SeqCst)),
+            CommitTs(self.log.latest.load(Ordering::SeqCst)).max(self.context.store.latest_load()),
             CommitTs::max,
         );
         let mut state = self.state.lock();
         let removed = state.segments().cloned().collect();
         *state = State::restarted(parts, resolved, latest);
         self.save(writer, &mut state, resolved, removed)
+    }
+}
+
+impl State {
+    /// Hides the rows of `ranges` from every snapshot. Merges then free their space.
+    fn erase(&mut self, ranges: &[KeyRange]) -> Result<()> {
+        self.gaps.retain(|gap| !ranges::contains(ranges, &gap.key));
+        for Part { source, marks, .. } in &mut self.parts {
+            if source.coverage(ranges) != Coverage::Nothing {
+                let mut kept = Bitmap::new(source.rows());
+                source.find_outside(ranges, &mut kept)?;
+                marks.erase_all_but(&kept);
+            }
+        }
+        Ok(())
     }
 }

@@ -53,6 +53,9 @@ struct Writer {
     sealed: u64,
     /// When upkeep first saw changes that were not sealed.
     waiting_since: Option<Instant>,
+    /// Why the manifest could not be written. Memory is then ahead of it, and a later batch without
+    /// the lost one would name a row twice, so nothing more is written until a restart.
+    failure: Option<Error>,
 }
 
 #[derive(Default)]
@@ -204,7 +207,7 @@ impl TableCopy {
     fn lock_writer(&self) -> Result<MutexGuard<'_, Writer>> {
         let writer = self.writer.lock();
         self.check_wanted()?;
-        Ok(writer)
+        writer.failure.clone().map_or(Ok(writer), Err)
     }
 
     /// Stores the segments and their marks in one batch, and drops the log up to `sealed`.
@@ -241,11 +244,10 @@ impl TableCopy {
                 key(Record::Marks, segment.id).put(&mut batch, part.marks.bitmap())?;
             }
         }
-        // Memory is ahead of the manifest now, and a later batch without this one would name a row
-        // twice.
         let forgotten = self.forgotten.lock();
         if !*forgotten && let Err(fault) = batch.write() {
-            albireo_storage::stop_node("writing the column copy's manifest", &fault);
+            writer.failure = Some(fault.clone());
+            return Err(fault);
         }
         drop(forgotten);
         for part in &mut state.parts {

@@ -1,5 +1,7 @@
 //! The key index: a part's keys in order, each with its row's creation time and position.
 
+use std::ops::Range;
+
 use albireo_types::CommitTs;
 use arrow::array::{
     Array, ArrayBuilder, LargeBinaryArray, LargeBinaryBuilder, UInt32Array, UInt64Array,
@@ -61,6 +63,20 @@ impl KeyBlock {
         })
     }
 
+    /// The first index of `among` whose key is not below `key`, or else its end.
+    pub fn lower_bound(&self, key: &[u8], among: Range<usize>) -> usize {
+        let (mut low, mut high) = (among.start, among.end);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.keys.value(middle) < key {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        low
+    }
+
     /// Calls `found` with the index and the row position of each of the sorted `wanted` that is
     /// here.
     pub fn find(&self, wanted: &[&[u8]], mut found: impl FnMut(usize, usize)) {
@@ -73,15 +89,7 @@ impl KeyBlock {
                 low += step;
                 step *= 2;
             }
-            let mut high = self.len().min(low + step);
-            while low < high {
-                let middle = low.midpoint(high);
-                if self.keys.value(middle) < key {
-                    low = middle + 1;
-                } else {
-                    high = middle;
-                }
-            }
+            low = self.lower_bound(key, low..self.len().min(low + step));
             if low < self.len() && self.keys.value(low) == key {
                 found(index, self.positions.value(low) as usize);
             }

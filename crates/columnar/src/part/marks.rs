@@ -1,5 +1,7 @@
 //! Delete marks.
 
+use std::ops::Range;
+
 use albireo_types::CommitTs;
 use arrow::buffer::{BooleanBuffer, Buffer};
 use hashbrown::HashMap;
@@ -29,6 +31,15 @@ impl Bitmap {
     pub fn insert(&mut self, position: usize) {
         self.words.resize(self.rows.div_ceil(64), 0);
         self.words[position / 64] |= 1 << (position % 64);
+    }
+
+    pub fn insert_all(&mut self, Range { mut start, end }: Range<usize>) {
+        while start < end {
+            self.words.resize(self.rows.div_ceil(64), 0);
+            let bits = (end - start).min(64 - start % 64);
+            self.words[start / 64] |= (u64::MAX >> (64 - bits)) << (start % 64);
+            start += bits;
+        }
     }
 
     fn remove(&mut self, position: usize) {
@@ -110,6 +121,15 @@ impl Marks {
         self.count += 1;
         self.recent.push((position, at));
         true
+    }
+
+    /// Hides every row that is not in `kept` from all snapshots.
+    pub fn erase_all_but(&mut self, kept: &Bitmap) {
+        for position in (0..kept.rows).filter(|&position| !kept.contains(position)) {
+            self.count += usize::from(!self.contains(position));
+            self.marked.insert(position);
+        }
+        self.recent.retain(|&(position, _)| kept.contains(position));
     }
 
     /// The rows that are deleted as of `snapshot`.

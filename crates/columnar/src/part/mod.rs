@@ -3,6 +3,7 @@
 
 mod key_index;
 mod marks;
+pub(crate) mod ranges;
 mod run;
 
 use std::sync::Arc;

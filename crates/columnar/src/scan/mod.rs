@@ -1,21 +1,25 @@
 //! A table's columns at one snapshot, cut into morsels.
 
+mod assembly;
+mod foreign;
 mod open;
 mod predicate;
 mod rows;
 
 use std::sync::Arc;
 
+use albireo_schema::{Column, Table};
 use albireo_types::column::Layout;
 use albireo_types::memory::Reservation;
-use albireo_types::{ColumnId, Result, Type, Value};
+use albireo_types::{ColumnId, Error, Result, Type, Value};
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::take;
 
 use crate::column::{self, Chunk, ColumnSummary, Sketch};
 use crate::segment::Segment;
-pub(crate) use open::open;
+use assembly::Piece;
+pub(crate) use open::Request;
 pub use predicate::{Predicate, Test};
 pub use rows::ScanRows;
 
@@ -28,10 +32,20 @@ pub struct Scan(Arc<ScanData>);
 
 struct ScanData {
     columns: Vec<ScanColumn>,
-    morsels: Vec<MorselData>,
+    morsels: Vec<Arc<MorselData>>,
     sorted_by_key: bool,
-    /// For the arrays that only this scan holds.
-    _charge: Reservation,
+    /// The same morsels by part, for chaining.
+    pieces: Vec<Arc<Piece>>,
+    /// For the arrays that no copy holds.
+    charges: Vec<Arc<Reservation>>,
+}
+
+pub(crate) fn find_columns<'a>(table: &'a Table, ids: &[ColumnId]) -> Result<Vec<&'a Column>> {
+    let find = |&id| {
+        let unknown = || Error::internal(format!("table \"{}\" has no column {id}", table.name));
+        table.column(id).ok_or_else(unknown)
+    };
+    ids.iter().map(find).collect()
 }
 
 /// What holds for one column in every morsel of a scan, masked rows included.

@@ -38,8 +38,9 @@ pub(crate) const FILE_EXTENSION: &str = "parquet";
 pub(crate) struct Files {
     pub disk: Arc<dyn Disk>,
     pub directory: PathBuf,
-    pub arrays: Cache<ArrayRef>,
-    pub blooms: Cache<Arc<Sbbf>>,
+    pub arrays: Arc<Cache<ArrayRef>>,
+    pub blooms: Arc<Cache<Arc<Sbbf>>>,
+    pub tenant: u64,
     pub next_id: AtomicU64,
 }
 
@@ -140,6 +141,7 @@ impl Segment {
 
     fn chunk_id(&self, block: usize, field: usize) -> ChunkId {
         ChunkId {
+            tenant: self.files.tenant,
             segment: self.id,
             block,
             field,

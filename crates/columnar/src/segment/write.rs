@@ -148,6 +148,7 @@ impl<'a> Draft<'a> {
                 let field = INDEX_FIELDS + index;
                 files.arrays.offer(
                     ChunkId {
+                        tenant: files.tenant,
                         segment: id,
                         block,
                         field,

@@ -20,7 +20,8 @@ use albireo_types::{ColumnId, CommitTs, DataspaceId, Result, StorageId, Type, Va
 use arrow::array::Array;
 use tempfile::TempDir;
 
-use crate::{ColumnSettings, ColumnStore, Scan};
+use crate::changes::LoadKind;
+use crate::{ColumnCache, ColumnSettings, ColumnStore, Scan};
 
 const SPACE: Keyspace = Keyspace {
     dataspace: DataspaceId(1),
@@ -115,7 +116,7 @@ impl Node {
             Arc::new(disk.clone()),
             &path,
             settings.clone(),
-            memory.clone(),
+            &ColumnCache::new(settings, memory.clone()),
         )?;
         columns.define(SPACE, Arc::new(table.clone()));
         Ok(Self {
@@ -163,6 +164,7 @@ impl Node {
             recorder.record_load(
                 SPACE,
                 at,
+                LoadKind::Written,
                 &KeyRange::inclusive(chunk[0], chunk[chunk.len() - 1]),
             );
         }
@@ -173,7 +175,14 @@ impl Node {
     fn scan(&self, table: &Table, at: u64, own: &Writes) -> Scan {
         let ids: Vec<_> = table.columns.iter().map(|column| column.id).collect();
         self.columns
-            .scan(SPACE, table, &ids, CommitTs(at), &entries(own))
+            .scan(
+                SPACE,
+                &[KeyRange::ALL],
+                table,
+                &ids,
+                CommitTs(at),
+                &entries(own),
+            )
             .unwrap()
     }
 
