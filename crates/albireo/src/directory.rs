@@ -1,4 +1,4 @@
-//! The data directory: its lock, its format version and the secrets generated into it.
+//! The data directories: their locks, their format version and the secrets generated into them.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
@@ -6,22 +6,114 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
 
 /// Also the version of the files that hold secrets, which are bare text so that tools can read them.
-const FORMAT: &str = "albireo data directory 1\n";
+const FORMAT: &str = "albireo data directory 2\n";
 
 pub const PASSWORD: &str = "password";
 pub const CLUSTER_KEY: &str = "cluster-key";
 
-pub struct DataDirectory {
+/// A node's directories, one for each disk. Never empty.
+pub struct DataDirectories(Vec<DataDirectory>);
+
+struct DataDirectory {
     path: PathBuf,
     /// Holds the lock, which the kernel releases when the process ends.
     handle: File,
 }
 
+impl DataDirectories {
+    /// Locks the directories, creating them if need be. One on a broken disk is left out, unless it is the last.
+    pub fn open(paths: &[PathBuf]) -> Result<DataDirectories> {
+        let mut directories = Vec::new();
+        for (position, path) in paths.iter().enumerate() {
+            ensure!(
+                !paths[..position].contains(path),
+                "--data \"{}\" is given twice",
+                path.display()
+            );
+            let has_others = !directories.is_empty() || position + 1 < paths.len();
+            match DataDirectory::open(path) {
+                Ok(directory) => directories.push(directory),
+                Err(error) if has_others && is_disk_failure(&error) => {
+                    tracing::error!("{error:#}; going on without it")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(DataDirectories(directories))
+    }
+
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.0
+            .iter()
+            .map(|directory| directory.path.clone())
+            .collect()
+    }
+
+    /// The file that holds a generated secret, if there is one.
+    pub fn secret_file(&self, name: &str) -> Option<PathBuf> {
+        let mut files = self.0.iter().map(|directory| directory.path.join(name));
+        files.find(|file| file.exists())
+    }
+
+    /// The `given` secret, or else the one in the file `name`, which is generated if there is none. Every directory
+    /// gets a copy, so that it outlives a disk.
+    pub fn secret(&self, name: &str, given: Option<&str>) -> io::Result<String> {
+        if let Some(secret) = given {
+            return Ok(secret.to_owned());
+        }
+        let read = |directory: &DataDirectory| {
+            Ok(directory
+                .read(name)?
+                .unwrap_or_default()
+                .trim_end()
+                .to_owned())
+        };
+        let found = self.0.iter().map(read).collect::<io::Result<Vec<_>>>()?;
+        let secret = found.iter().find(|secret| !secret.is_empty()).cloned();
+        let secret = secret.unwrap_or_else(|| hex::encode(rand::random::<[u8; 24]>()));
+        for (directory, _) in self
+            .0
+            .iter()
+            .zip(found)
+            .filter(|(_, found)| found.is_empty())
+        {
+            directory.write(name, &format!("{secret}\n"))?;
+        }
+        Ok(secret)
+    }
+
+    pub fn remove_secret(&self, name: &str) -> io::Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|directory| directory.remove(name))
+    }
+
+    /// A place for queries' temporary files, without those that an earlier process left.
+    pub fn empty_spill_directory(&self) -> io::Result<PathBuf> {
+        let path = self.0[0].path.join("spill");
+        if path.exists() {
+            fs::remove_dir_all(&path)?;
+        }
+        fs::create_dir(&path).map(|()| path)
+    }
+}
+
+/// As opposed to a mistake in the command, which is better reported at once.
+fn is_disk_failure(error: &anyhow::Error) -> bool {
+    let errno = error
+        .downcast_ref::<io::Error>()
+        .and_then(Errno::from_io_error);
+    matches!(
+        errno,
+        Some(Errno::IO | Errno::NOSPC | Errno::ROFS | Errno::NODEV | Errno::NXIO | Errno::UCLEAN)
+    )
+}
+
 impl DataDirectory {
-    /// Locks the directory, creating it if need be.
-    pub fn open(path: &Path) -> Result<DataDirectory> {
+    fn open(path: &Path) -> Result<DataDirectory> {
         Self::lock(path)
             .and_then(|directory| directory.check_format().map(|()| directory))
             .with_context(|| format!("could not use data directory \"{}\"", path.display()))
@@ -68,35 +160,7 @@ impl DataDirectory {
         Ok(self.write("FORMAT", FORMAT)?)
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The `given` secret, or else the one in the file `name`, which is generated if there is none.
-    pub fn secret(&self, name: &str, given: Option<&str>) -> io::Result<String> {
-        if let Some(secret) = given {
-            return Ok(secret.to_owned());
-        }
-        match self.read(name)?.as_deref().map(str::trim_end) {
-            Some("") | None => {
-                let secret = hex::encode(rand::random::<[u8; 24]>());
-                self.write(name, &format!("{secret}\n"))?;
-                Ok(secret)
-            }
-            Some(secret) => Ok(secret.to_owned()),
-        }
-    }
-
-    /// A place for queries' temporary files, without those that an earlier process left.
-    pub fn empty_spill_directory(&self) -> io::Result<PathBuf> {
-        let path = self.path.join("spill");
-        if path.exists() {
-            fs::remove_dir_all(&path)?;
-        }
-        fs::create_dir(&path).map(|()| path)
-    }
-
-    pub fn remove(&self, name: &str) -> io::Result<()> {
+    fn remove(&self, name: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result,

@@ -1,6 +1,7 @@
 //! The `albireo` command: configuration, and the wiring of a node.
 
 mod directory;
+mod faults;
 mod http;
 mod node;
 mod settings;
@@ -20,13 +21,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "albireo", version)]
 enum Command {
-    /// Runs a node in the foreground, founding a cluster of one if its data directory is empty.
-    Start(Options),
+    /// Runs a node in the foreground, founding a cluster of one if it has no data and no --join.
+    Start(Box<Options>),
 }
 
 fn main() {
     let Command::Start(options) = Command::parse();
-    let result = start(options).inspect_err(report);
+    let result = start(*options).inspect_err(report);
     // An ordinary exit would run RocksDB's static destructors beside threads that still use it, and
     // abort. Nothing needs them: the log and the flushed state are on disk, and no output is buffered.
     // SAFETY: `_exit` only ends the process.

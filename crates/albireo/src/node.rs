@@ -7,17 +7,18 @@ use std::sync::Arc;
 use albireo_analytics::Analytics;
 use albireo_columnar::ColumnSettings;
 use albireo_engine::{Engine, fiber};
-use albireo_storage::VolatileDisk;
+use albireo_rpc::Network;
 use albireo_txn::{Database, DatabaseSettings};
 use albireo_types::MemoryBudget;
 use albireo_wire::{Server, ServerSettings, listen, password_verifier};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::directory::{CLUSTER_KEY, DataDirectory, PASSWORD};
-use crate::http;
+use crate::directory::{CLUSTER_KEY, DataDirectories, PASSWORD};
+use crate::faults::InjectedFaults;
+use crate::http::{self, Status};
 use crate::settings::Settings;
 
 pub async fn run(settings: Settings) -> Result<()> {
@@ -25,36 +26,55 @@ pub async fn run(settings: Settings) -> Result<()> {
     // The addresses come first, so that a taken one leaves no directory behind.
     let sql_listener = bind(settings.listen, "listen")?;
     let http_listener = bind(settings.http_listen, "http-listen")?;
-    let directory = DataDirectory::open(&settings.data)?;
-    directory.secret(CLUSTER_KEY, settings.cluster_key.as_deref())?;
+    let peer_listener = bind(settings.peer_listen, "peer-listen")?;
+    let directories = DataDirectories::open(&settings.data)?;
+    let network = Network::start(
+        peer_listener.into_std()?,
+        &cluster_key(&settings, &directories)?,
+    )?;
 
     let memory = MemoryBudget::new(settings.memory_bytes);
-    let database = Database::open(database_settings(&settings, &directory, &memory)).await?;
-    let master = database.master();
-    master
-        .register(settings.peer_address.clone(), settings.zone.clone())
-        .await?;
-    let engine = open_engine(&settings, &directory, &database).await?;
-    let server_settings = ServerSettings {
+    let mut database_settings = database_settings(&settings, &directories, &network, &memory);
+    let faults = settings
+        .test_faults
+        .then(|| InjectedFaults::install(&mut database_settings));
+    let addresses = Addresses {
+        sql: reachable(sql_listener.local_addr()?),
+        http: reachable(http_listener.local_addr()?),
+        peer: database_settings.peer_address.clone(),
+    };
+    let status = Arc::<Status>::default();
+    tokio::spawn(http::serve(http_listener, status.clone(), faults));
+    let server = Server::start(ServerSettings {
         threads: settings.threads,
         max_connections: settings.max_connections,
         memory,
+    })?;
+
+    let open = async {
+        let database = Database::open(database_settings).await?;
+        let engine = tokio::select! {
+            engine = open_engine(&settings, &directories, &database) => engine?,
+            failure = database.failure() => return Err(failure.into()),
+        };
+        anyhow::Ok((database, engine))
     };
-    let server = Server::start(engine.clone(), server_settings)?;
+    let (database, engine) = tokio::select! {
+        never = server.accept(&sql_listener) => match never {},
+        opened = open => opened?,
+    };
+    server.open(engine.clone());
+    status.set_ready(database.clone());
 
     // Until here a signal simply ends the process, which recovery allows at any moment.
     let mut signals = StopSignals::new()?;
-    announce(
-        &directory,
-        sql_listener.local_addr()?,
-        http_listener.local_addr()?,
-    );
+    announce(&database, &directories, &addresses);
     tokio::select! {
-        never = server.accept(sql_listener) => match never {},
-        result = http::serve(http_listener, database.clone()) => result.context("could not serve HTTP")?,
-        failure = database.raft().failure() => return Err(failure.into()),
+        never = server.accept(&sql_listener) => match never {},
+        failure = database.failure() => return Err(failure.into()),
         () = signals.next() => tracing::info!("shutting down"),
     }
+    drop(sql_listener);
 
     let shut_down = async {
         server.stop().await;
@@ -80,12 +100,30 @@ fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     listen(address).with_context(|| format!("could not listen on {address} (set by --{flag})"))
 }
 
+fn cluster_key(settings: &Settings, directories: &DataDirectories) -> Result<String> {
+    let is_known = settings.cluster_key.is_some() || directories.secret_file(CLUSTER_KEY).is_some();
+    ensure!(
+        is_known || settings.join.is_empty(),
+        "--join needs the cluster's key in ALBIREO_CLUSTER_KEY; a generated one is in the file {CLUSTER_KEY} in the \
+         first node's data directory"
+    );
+    Ok(directories.secret(CLUSTER_KEY, settings.cluster_key.as_deref())?)
+}
+
 fn database_settings(
     settings: &Settings,
-    directory: &DataDirectory,
+    directories: &DataDirectories,
+    network: &Network,
     memory: &MemoryBudget,
 ) -> DatabaseSettings {
-    let mut database = DatabaseSettings::new(directory.path(), memory.clone());
+    let mut database = DatabaseSettings::new(directories.paths(), network.clone(), memory.clone());
+    database.join = settings.join.clone();
+    database.zone = settings.zone.clone();
+    database.replicas = settings.replicas;
+    database.placement = settings.placement;
+    if let Some(address) = &settings.advertise {
+        database.peer_address = address.clone();
+    }
     if let Some(rows) = settings.segment_rows {
         database.columns = ColumnSettings {
             cache_bytes: database.columns.cache_bytes,
@@ -100,51 +138,61 @@ fn database_settings(
         // The log is freed in whole segments, so these must be smaller than a checkpoint's worth.
         database.log.segment_bytes = database.log.segment_bytes.min((bytes / 4).max(4096));
         database.log.checkpoint_bytes = bytes;
-    }
-    if settings.volatile_disk {
-        database.disk = Arc::new(VolatileDisk::default());
+        database.log.retained_bytes = database.log.retained_bytes.min(bytes.saturating_mul(4));
     }
     database
 }
 
+/// Waits for as long as the cluster has no majority.
 async fn open_engine(
     settings: &Settings,
-    directory: &DataDirectory,
+    directories: &DataDirectories,
     database: &Database,
 ) -> Result<Engine> {
-    let memory = database.memory().clone();
+    let spill_directory = directories.empty_spill_directory()?;
     let analytics = Arc::new(Analytics::new(
+        database,
         settings.threads,
-        memory,
-        &directory.empty_spill_directory()?,
+        &spill_directory,
     )?);
+    database.master().wait_until_available().await;
     let mut founding_verifier = || {
         if settings.password.is_some() {
             // Left by a founding that was cut short.
-            directory.remove(PASSWORD)?;
+            directories.remove_secret(PASSWORD)?;
         }
-        password_verifier(&directory.secret(PASSWORD, settings.password.as_deref())?)
+        password_verifier(&directories.secret(PASSWORD, settings.password.as_deref())?)
     };
-    Ok(fiber::run(|| Engine::open(database.clone(), analytics, &mut founding_verifier)).await?)
+    let open = || match database.master().is_founder() {
+        true => Engine::open(database.clone(), analytics, Some(&mut founding_verifier)),
+        false => Engine::open(database.clone(), analytics, None),
+    };
+    Ok(fiber::run(open).await?)
 }
 
-fn announce(directory: &DataDirectory, sql: SocketAddr, http: SocketAddr) {
-    let password_file = directory.path().join(PASSWORD);
-    let password = if password_file.exists() {
-        format!(
-            "$(cat '{}')",
-            password_file.to_string_lossy().replace('\'', r"'\''")
-        )
-    } else {
+struct Addresses {
+    sql: SocketAddr,
+    http: SocketAddr,
+    peer: String,
+}
+
+fn announce(database: &Database, directories: &DataDirectories, addresses: &Addresses) {
+    let password = match directories.secret_file(PASSWORD) {
+        Some(file) => format!("$(cat '{}')", file.to_string_lossy().replace('\'', r"'\''")),
         // If this is unset where the line is pasted, psql asks.
-        "$ALBIREO_PASSWORD".to_owned()
+        None => "$ALBIREO_PASSWORD".to_owned(),
     };
-    let (sql, http) = (reachable(sql), reachable(http));
+    let Addresses { sql, http, peer } = addresses;
+    let data: String = directories
+        .paths()
+        .iter()
+        .map(|path| format!("  Data:    {}\n", path.display()))
+        .collect();
     let message = format!(
-        "Albireo {version} is ready.\n  Data:    {data}\n  Health:  http://{http}/health\nConnect with:\n  \
-         PGPASSWORD=\"{password}\" psql -h {host} -p {port} -U postgres -d postgres\n",
+        "Albireo {version} is ready as node {node}.\n{data}  Peers:   --join {peer}\n  Health:  http://{http}/health\n\
+         Connect with:\n  PGPASSWORD=\"{password}\" psql -h {host} -p {port} -U postgres -d postgres\n",
         version = env!("CARGO_PKG_VERSION"),
-        data = directory.path().display(),
+        node = database.node_id(),
         host = sql.ip(),
         port = sql.port(),
     );

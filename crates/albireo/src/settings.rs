@@ -1,13 +1,16 @@
 //! A node's settings. A flag overrides its `ALBIREO_*` variable, which overrides the file.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs, thread};
 
+use albireo_txn::cluster::PlacementSettings;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::{ByteSize, GIB, MIB};
 use clap::Args;
+use jiff::SignedDuration;
 use serde::{Deserialize, Deserializer};
 use tracing::level_filters::LevelFilter;
 
@@ -18,7 +21,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Options {
-    /// The data directory [default: albireo-data]
+    /// A data directory; give one for each disk [default: albireo-data]
     #[arg(long, env = "ALBIREO_DATA", value_name = "DIR")]
     #[serde(deserialize_with = "one_or_many")]
     data: Vec<PathBuf>,
@@ -32,7 +35,7 @@ pub struct Options {
     #[serde(alias = "peer_listen")]
     peer_listen: Option<String>,
 
-    /// Where /health is served [default: 127.0.0.1:8432]
+    /// Where /health and /metrics are served [default: 127.0.0.1:8432]
     #[arg(long, env = "ALBIREO_HTTP_LISTEN", value_name = "ADDRESS")]
     #[serde(alias = "http_listen")]
     http_listen: Option<String>,
@@ -41,7 +44,7 @@ pub struct Options {
     #[arg(long, env = "ALBIREO_ADVERTISE", value_name = "ADDRESS")]
     advertise: Option<String>,
 
-    /// A node of the cluster to join (not supported yet)
+    /// The peer address of a node of the cluster to join; may be repeated
     #[arg(
         long,
         env = "ALBIREO_JOIN",
@@ -54,6 +57,24 @@ pub struct Options {
     /// The failure zone that this node is in
     #[arg(long, env = "ALBIREO_ZONE")]
     zone: Option<String>,
+
+    /// Replicas of each shard, 3 or 5; read at founding only [default: 3]
+    #[arg(long, env = "ALBIREO_REPLICAS", value_name = "COUNT")]
+    replicas: Option<usize>,
+
+    /// How long a node may be silent before its replicas are rebuilt elsewhere [default: 60s]
+    #[arg(long, env = "ALBIREO_DEAD_AFTER", value_name = "TIME")]
+    #[serde(alias = "dead_after")]
+    dead_after: Option<String>,
+
+    /// The size at which a shard always splits [default: 512MiB]
+    #[arg(long, env = "ALBIREO_SPLIT_SIZE", value_name = "SIZE")]
+    #[serde(alias = "split_size")]
+    split_size: Option<String>,
+
+    /// Whether shards split, merge and move by themselves; repair goes on regardless [default: true]
+    #[arg(long, env = "ALBIREO_BALANCE", value_name = "BOOL")]
+    balance: Option<bool>,
 
     /// Memory for caches, transactions and queries [default: 8GiB, or 3/4 of the machine's if less]
     #[arg(long, env = "ALBIREO_MEMORY", value_name = "SIZE")]
@@ -88,10 +109,10 @@ pub struct Options {
     #[serde(alias = "log_level")]
     log_level: Option<String>,
 
-    /// For crash tests: holds unsynced writes in memory, so that a kill loses them like a power cut
-    #[arg(long, env = "ALBIREO_VOLATILE_DISK", value_name = "BOOL")]
-    #[serde(alias = "volatile_disk")]
-    volatile_disk: Option<bool>,
+    /// For tests only: a kill loses unsynced writes, and anyone who reaches the HTTP address can inject faults
+    #[arg(long, env = "ALBIREO_TEST_FAULTS", value_name = "BOOL")]
+    #[serde(alias = "test_faults")]
+    test_faults: Option<bool>,
 
     /// A TOML file whose keys are the names of these flags
     #[arg(long, env = "ALBIREO_CONFIG", value_name = "FILE")]
@@ -107,10 +128,14 @@ pub struct Options {
 }
 
 pub struct Settings {
-    pub data: PathBuf,
+    pub data: Vec<PathBuf>,
     pub listen: SocketAddr,
     pub http_listen: SocketAddr,
-    pub peer_address: String,
+    pub peer_listen: SocketAddr,
+    pub advertise: Option<String>,
+    pub join: Vec<String>,
+    pub replicas: usize,
+    pub placement: PlacementSettings,
     pub zone: Option<String>,
     pub memory_bytes: usize,
     pub threads: usize,
@@ -119,7 +144,7 @@ pub struct Settings {
     pub seal_rows: Option<usize>,
     pub checkpoint_bytes: Option<u64>,
     pub log_level: LevelFilter,
-    pub volatile_disk: bool,
+    pub test_faults: bool,
     pub password: Option<String>,
     pub cluster_key: Option<String>,
 }
@@ -133,21 +158,32 @@ impl Settings {
             .transpose()?
             .unwrap_or_default();
 
-        ensure!(
-            given.join.is_empty() && file.join.is_empty(),
-            "--join is not supported yet: this release runs a cluster of one node"
-        );
-        let mut data = if given.data.is_empty() {
-            file.data
-        } else {
-            given.data
-        };
-        ensure!(
-            data.len() <= 1,
-            "more than one --data directory is not supported yet"
-        );
+        let data = first_given([given.data, file.data, vec!["albireo-data".into()]]);
+        let join = first_given([given.join, file.join]);
+        let advertise = given.advertise.or(file.advertise);
+        join.iter()
+            .try_for_each(|peer| check_peer_address("join", peer))?;
+        advertise
+            .iter()
+            .try_for_each(|own| check_peer_address("advertise", own))?;
+        let replicas = given.replicas.or(file.replicas).unwrap_or(3);
+        ensure!(matches!(replicas, 3 | 5), "--replicas must be 3 or 5");
+
+        let mut placement = PlacementSettings::default();
+        if let Some(time) = duration("dead-after", given.dead_after.or(file.dead_after))? {
+            placement.dead_after = time;
+        }
+        if let Some(bytes) = size("split-size", given.split_size.or(file.split_size))? {
+            placement.split_bytes = bytes;
+            placement.min_split_bytes = placement.min_split_bytes.min(bytes);
+        }
+        placement.balances = given.balance.or(file.balance).unwrap_or(true);
 
         let peer_listen = address("peer-listen", given.peer_listen.or(file.peer_listen), 7432)?;
+        ensure!(
+            advertise.is_some() || !peer_listen.ip().is_unspecified(),
+            "--peer-listen {peer_listen} is no address that other nodes can dial, so --advertise must give one"
+        );
         let memory = size("memory", given.memory.or(file.memory))?.unwrap_or_else(default_memory);
         ensure!(
             memory >= MIN_MEMORY,
@@ -167,13 +203,14 @@ impl Settings {
         let log_level = given.log_level.or(file.log_level).unwrap_or("info".into());
 
         Ok(Settings {
-            data: data.pop().unwrap_or("albireo-data".into()),
+            data,
             listen: address("listen", given.listen.or(file.listen), 5432)?,
             http_listen: address("http-listen", given.http_listen.or(file.http_listen), 8432)?,
-            peer_address: given
-                .advertise
-                .or(file.advertise)
-                .unwrap_or(peer_listen.to_string()),
+            peer_listen,
+            advertise,
+            join,
+            replicas,
+            placement,
             zone: given.zone.or(file.zone),
             memory_bytes: usize::try_from(memory)?,
             threads,
@@ -190,7 +227,7 @@ impl Settings {
             log_level: log_level
                 .parse()
                 .with_context(|| format!("invalid --log-level \"{log_level}\""))?,
-            volatile_disk: given.volatile_disk.or(file.volatile_disk).unwrap_or(false),
+            test_faults: given.test_faults.or(file.test_faults).unwrap_or(false),
             password: secret("ALBIREO_PASSWORD", file.password)?,
             cluster_key: secret("ALBIREO_CLUSTER_KEY", file.cluster_key)?,
         })
@@ -240,6 +277,34 @@ fn address(flag: &str, given: Option<String>, default_port: u16) -> Result<Socke
         .with_context(context)?
         .next()
         .with_context(context)
+}
+
+/// A peer's name need not resolve yet, since nodes start in any order.
+fn check_peer_address(flag: &str, text: &str) -> Result<()> {
+    let is_valid =
+        |(host, port): (&str, &str)| !host.is_empty() && port.parse::<NonZeroU16>().is_ok();
+    ensure!(
+        text.rsplit_once(':').is_some_and(is_valid),
+        "invalid --{flag} \"{text}\", expected HOST:PORT"
+    );
+    Ok(())
+}
+
+fn first_given<T>(lists: impl IntoIterator<Item = Vec<T>>) -> Vec<T> {
+    lists
+        .into_iter()
+        .find(|list| !list.is_empty())
+        .unwrap_or_default()
+}
+
+fn duration(flag: &str, given: Option<String>) -> Result<Option<Duration>> {
+    let Some(text) = given else {
+        return Ok(None);
+    };
+    match text.parse::<SignedDuration>() {
+        Ok(time) if time.is_positive() => Ok(Some(time.unsigned_abs())),
+        _ => bail!("invalid --{flag} \"{text}\", expected a time such as 90s or 5m"),
+    }
 }
 
 fn size(flag: &str, given: Option<String>) -> Result<Option<u64>> {

@@ -39,6 +39,10 @@ pub(crate) struct Tls {
 
 impl Tls {
     pub fn new(cluster_key: &str) -> Result<Tls> {
+        #[expect(
+            deprecated,
+            reason = "the other providers bring a second cryptography library"
+        )]
         let provider = Arc::new(crypto::ring::default_provider());
         let verifier = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
         let client = ClientConfig::builder_with_provider(provider.clone())

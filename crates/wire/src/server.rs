@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use albireo_engine::Engine;
@@ -35,7 +35,8 @@ pub struct ServerSettings {
 
 /// What all connections use.
 pub(crate) struct Shared {
-    pub engine: Engine,
+    /// Set once the node has reached its cluster.
+    pub engine: OnceLock<Engine>,
     pub memory: MemoryBudget,
     pub registry: Registry,
     /// Makes the salts of users who do not exist.
@@ -58,6 +59,7 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub struct Server {
+    shared: Arc<Shared>,
     workers: Vec<Worker>,
     max_sockets: usize,
 }
@@ -78,9 +80,10 @@ impl Drop for Seat {
 }
 
 impl Server {
-    pub fn start(engine: Engine, settings: ServerSettings) -> io::Result<Server> {
+    /// Clients are told that the node is starting up until [`Server::open`].
+    pub fn start(settings: ServerSettings) -> io::Result<Server> {
         let shared = Arc::new(Shared {
-            engine,
+            engine: OnceLock::new(),
             memory: settings.memory,
             registry: Registry::new(settings.max_connections),
             decoy_key: rand::random(),
@@ -90,11 +93,16 @@ impl Server {
         Ok(Server {
             workers: workers.collect::<io::Result<_>>()?,
             max_sockets: settings.max_connections.saturating_add(SPARE_SOCKETS),
+            shared,
         })
     }
 
+    pub fn open(&self, engine: Engine) {
+        self.shared.engine.get_or_init(|| engine);
+    }
+
     /// Accepts connections until the future is dropped.
-    pub async fn accept(&self, listener: TcpListener) -> std::convert::Infallible {
+    pub async fn accept(&self, listener: &TcpListener) -> std::convert::Infallible {
         loop {
             match listener
                 .accept()

@@ -51,11 +51,18 @@ pub(crate) async fn open_session<'a>(
             .pgwire(&NegotiateProtocolVersion::new(version, extensions))?;
     }
 
-    let verifier = shared.engine.verifier(&user);
+    let engine = shared.engine.get().ok_or_else(|| {
+        Error::new(
+            SqlState::CANNOT_CONNECT_NOW,
+            "the database system is starting up",
+        )
+        .with_detail("The node is opening its data, or waiting for a majority of its cluster.")
+    })?;
+    let verifier = engine.verifier(&user);
     scram::authenticate(link, &user, verifier.as_deref(), &shared.decoy_key).await?;
     link.authenticated = true;
 
-    let session = shared.engine.connect(&user, &database, &settings)?;
+    let session = engine.connect(&user, &database, &settings)?;
     let secret: [u8; 32] = rand::random();
     let secret = if minor_version >= 2 {
         &secret[..]

@@ -12,10 +12,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;
 
-use crate::support::{Node, PATIENCE, rows};
+use crate::support::{Node, PATIENCE, number_setting, rows};
 
 const FLAGS: [&str; 6] = [
-    "--volatile-disk",
+    "--test-faults",
     "true",
     "--checkpoint-size",
     "32KiB",
@@ -24,10 +24,6 @@ const FLAGS: [&str; 6] = [
 ];
 const WRITERS: usize = 4;
 const ACCOUNTS: u32 = 200;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
 
 /// Commits transfers numbered from `next` until the node dies. Returns the first that was not acknowledged.
 async fn transfer(
@@ -130,7 +126,7 @@ async fn check(client: &Client, acknowledged: &[u64]) -> Vec<u64> {
 
 #[tokio::test]
 async fn crashes_under_load_lose_no_acknowledged_commit() {
-    let seed = setting("CRASH_SEED", 1);
+    let seed = number_setting("CRASH_SEED", 1);
     println!("CRASH_SEED={seed}");
     let mut random = StdRng::seed_from_u64(seed);
     let mut node = Node::start_with(&FLAGS);
@@ -145,7 +141,7 @@ async fn crashes_under_load_lose_no_acknowledged_commit() {
     rows(&node.connect().await, &schema).await;
 
     let mut committed = vec![0; WRITERS];
-    for _ in 0..setting("CRASH_ROUNDS", 10) {
+    for _ in 0..number_setting("CRASH_ROUNDS", 10) {
         let (commits, mut progress) = watch::channel(0);
         let mut writers = Vec::new();
         for (writer, &next) in committed.iter().enumerate() {
@@ -201,8 +197,8 @@ async fn crash_while_starting(node: &mut Node, random: &mut StdRng) {
 
 #[tokio::test]
 async fn a_crash_while_founding_leaves_a_directory_that_starts() {
-    let mut random = StdRng::seed_from_u64(setting("CRASH_SEED", 1));
-    for _ in 0..setting("CRASH_ROUNDS", 10) / 2 {
+    let mut random = StdRng::seed_from_u64(number_setting("CRASH_SEED", 1));
+    for _ in 0..number_setting("CRASH_ROUNDS", 10) / 2 {
         let mut node = Node::prepare();
         node.command()
             .args(FLAGS)
@@ -223,7 +219,7 @@ async fn a_crash_while_founding_leaves_a_directory_that_starts() {
 #[tokio::test]
 async fn a_crash_during_a_bulk_load_keeps_all_of_it_or_none() {
     const ROWS: u64 = 12_000;
-    let mut random = StdRng::seed_from_u64(setting("CRASH_SEED", 1));
+    let mut random = StdRng::seed_from_u64(number_setting("CRASH_SEED", 1));
     let mut node = Node::start_with(&["--volatile-disk", "true", "--checkpoint-size", "4MiB"]);
     let schema =
         "CREATE TABLE t (id bigint PRIMARY KEY, tag int, padding text); CREATE INDEX ON t (tag)";
@@ -234,7 +230,7 @@ async fn a_crash_during_a_bulk_load_keeps_all_of_it_or_none() {
     };
 
     let mut loads = 0;
-    for _ in 0..setting("CRASH_ROUNDS", 10) / 3 {
+    for _ in 0..number_setting("CRASH_ROUNDS", 10) / 3 {
         // A load that finishes shows how long one takes, so that the kill can fall anywhere in the next.
         let client = node.connect().await;
         let started = std::time::Instant::now();

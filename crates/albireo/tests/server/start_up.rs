@@ -1,8 +1,6 @@
 //! The process: its settings, its data directory, and stopping it.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
@@ -18,19 +16,25 @@ fn assert_refused(node: &mut Node, cause: &str) {
     assert!(message.contains(cause), "{cause:?} is not in {message:?}");
 }
 
-fn http_get(node: &Node, path: &str) -> String {
-    let mut stream = TcpStream::connect(("127.0.0.1", node.http_port())).unwrap();
-    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).unwrap();
-    response
-}
-
 #[test]
 fn health_is_served_over_http() {
     let node = Node::start();
-    assert!(http_get(&node, "/health").starts_with("HTTP/1.0 200"));
-    assert!(http_get(&node, "/other").starts_with("HTTP/1.0 404"));
+    assert!(
+        node.http("GET", "/health", "")
+            .unwrap()
+            .starts_with("HTTP/1.0 200")
+    );
+    assert!(
+        node.http("GET", "/metrics", "")
+            .unwrap()
+            .contains("\nalbireo_log_fsyncs_total ")
+    );
+    // Faults can be injected only on request.
+    assert!(
+        node.http("POST", "/faults", "\"heal\"")
+            .unwrap()
+            .starts_with("HTTP/1.0 404")
+    );
 }
 
 #[tokio::test]
@@ -164,12 +168,12 @@ fn the_example_configuration_is_valid() {
 fn bad_settings_are_refused_before_anything_is_written() {
     let other = Node::start();
     let taken = format!("127.0.0.1:{}", other.port());
-    let cases: [(&[&str], &str); 8] = [
-        (&["--join", &taken], "--join is not supported yet"),
-        (
-            &["--data", "data", "--data", "more"],
-            "more than one --data directory is not supported yet",
-        ),
+    let cases: [(&[&str], &str); 11] = [
+        (&["--join", "7432"], "invalid --join \"7432\""),
+        (&["--replicas", "2"], "--replicas must be 3 or 5"),
+        (&["--dead-after", "60"], "invalid --dead-after \"60\""),
+        (&["--peer-listen", "0.0.0.0:0"], "--advertise must give one"),
+        (&["--peer-listen", &taken], "set by --peer-listen"),
         (&["--memory", "plenty"], "invalid --memory \"plenty\""),
         (&["--memory", "1KiB"], "--memory must be at least"),
         (&["--listen", "5432"], "invalid --listen \"5432\""),

@@ -1,16 +1,23 @@
 //! Starts nodes on free ports, and talks to them.
 
+mod cluster;
 pub mod raw;
 
+use std::fmt::Debug;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::str::FromStr;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
+
+pub use cluster::Cluster;
 
 pub const PASSWORD: &str = "test password";
 
@@ -27,6 +34,7 @@ pub fn start_command() -> Command {
     }
     // Variables, so that a test's flags override them.
     command.env("ALBIREO_LISTEN", "127.0.0.1:0");
+    command.env("ALBIREO_PEER_LISTEN", "127.0.0.1:0");
     command.env("ALBIREO_HTTP_LISTEN", "127.0.0.1:0");
     command.env("ALBIREO_MEMORY", "2GiB");
     command.arg("start");
@@ -38,6 +46,8 @@ pub struct Node {
     command: Command,
     process: Option<Child>,
     home: TempDir,
+    /// How long the log was before the latest start.
+    earlier_log: usize,
     /// What the node printed once it was ready.
     pub banner: String,
 }
@@ -64,6 +74,7 @@ impl Node {
             command,
             process: None,
             home,
+            earlier_log: 0,
             banner: String::new(),
         }
     }
@@ -73,7 +84,17 @@ impl Node {
         &mut self.command
     }
 
-    /// Kills the node if it runs, and starts it on the same directory and new ports.
+    /// The value of a variable of that command.
+    pub fn setting(&self, variable: &str) -> String {
+        let (_, value) = self
+            .command
+            .get_envs()
+            .find(|(name, _)| *name == variable)
+            .unwrap();
+        value.unwrap().to_str().unwrap().to_owned()
+    }
+
+    /// Kills the node if it runs, and starts it on the same directory.
     pub fn restart(&mut self) {
         if let Err(log) = self.try_restart() {
             panic!("the node did not start: {log}");
@@ -82,24 +103,55 @@ impl Node {
 
     /// Fails with what the node said, if it refuses to start.
     pub fn try_restart(&mut self) -> Result<(), String> {
+        self.spawn();
+        self.wait_until_ready()
+    }
+
+    /// Kills the node if it runs, and starts it without waiting.
+    pub fn spawn(&mut self) {
         self.kill();
-        let earlier_log = self.log().len();
+        self.earlier_log = self.log().len();
         let log = File::options()
             .create(true)
             .append(true)
             .open(self.path("log"))
             .unwrap();
         let spawned = self.command.stdout(Stdio::piped()).stderr(log).spawn();
-        let process = self.process.insert(spawned.unwrap());
+        self.process = Some(spawned.unwrap());
+    }
+
+    /// Fails with what the node said, if it ends instead.
+    pub fn wait_until_ready(&mut self) -> Result<(), String> {
+        let process = self.process.as_mut().expect("the node runs");
+        let Some(output) = process.stdout.take() else {
+            return Ok(());
+        };
+        let (sender, lines) = mpsc::channel();
+        let mut output = BufReader::new(output).lines().map_while(Result::ok);
+        std::thread::spawn(move || output.try_for_each(|line| sender.send(line)));
         self.banner.clear();
-        for line in BufReader::new(process.stdout.take().unwrap()).lines() {
-            self.banner += &(line.unwrap() + "\n");
-            if self.banner.contains(" psql ") {
-                return Ok(());
+        while !self.banner.contains(" psql ") {
+            match lines.recv_timeout(PATIENCE) {
+                Ok(line) => self.banner += &(line + "\n"),
+                Err(RecvTimeoutError::Timeout) => panic!("the node does not get ready"),
+                Err(RecvTimeoutError::Disconnected) => {
+                    assert!(!process.wait().unwrap().success());
+                    return Err(self.log().split_off(self.earlier_log));
+                }
             }
         }
-        assert!(!process.wait().unwrap().success());
-        Err(self.log().split_off(earlier_log))
+        Ok(())
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.process
+            .as_mut()
+            .is_some_and(|process| process.try_wait().unwrap().is_none())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let process = self.process.as_ref().expect("the node runs");
+        kill_process(Pid::from_child(process), signal).unwrap();
     }
 
     /// Like `kill -9`.
@@ -112,8 +164,12 @@ impl Node {
 
     /// Signals the node, and waits for it to exit.
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.wait_for_exit()
+    }
+
+    pub fn wait_for_exit(&mut self) -> ExitStatus {
         let process = self.process.as_mut().expect("the node runs");
-        kill_process(Pid::from_child(process), signal).unwrap();
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Some(status) = process.try_wait().unwrap() {
@@ -135,16 +191,34 @@ impl Node {
     }
 
     pub fn port(&self) -> u16 {
-        self.port_after(" -p ")
+        self.number_after(" -p ")
     }
 
     pub fn http_port(&self) -> u16 {
-        self.port_after("http://127.0.0.1:")
+        self.number_after("http://127.0.0.1:")
     }
 
-    fn port_after(&self, marker: &str) -> u16 {
+    /// Its id in `albireo.nodes`.
+    pub fn id(&self) -> u64 {
+        self.number_after("as node ")
+    }
+
+    fn number_after<T: FromStr<Err: Debug>>(&self, marker: &str) -> T {
         let (_, rest) = self.banner.rsplit_once(marker).unwrap();
-        rest.split([' ', '/']).next().unwrap().parse().unwrap()
+        rest.split([' ', '/', '.']).next().unwrap().parse().unwrap()
+    }
+
+    /// Returns the whole response, from its status line on.
+    pub fn http(&self, method: &str, path: &str, body: &str) -> io::Result<String> {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.http_port()))?;
+        let length = body.len();
+        write!(
+            stream,
+            "{method} {path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}"
+        )?;
+        let mut response = String::new();
+        stream.read_to_string(&mut response)?;
+        Ok(response)
     }
 
     /// How to connect as the superuser.
@@ -209,4 +283,24 @@ pub async fn until(client: &Client, condition: &str) {
         assert!(Instant::now() < deadline, "never true: {condition}");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
+}
+
+/// A number by which whoever runs the tests varies them.
+pub fn number_setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().unwrap())
+}
+
+/// The files with that extension at any depth, sorted.
+pub fn files_under(directory: &Path, extension: &str) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(directory).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            files.extend(files_under(&path, extension));
+        } else if path.extension() == Some(extension.as_ref()) {
+            files.push(path);
+        }
+    }
+    files.sort();
+    files
 }
