@@ -13,7 +13,9 @@ CHECKED := CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_INCREMENTAL=t
 	CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS=true CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS=true
 CARGO_TEST := $(CHECKED) cargo test --release --workspace --locked
 
-.PHONY: build run test lint conformance bench-pgbench bench-tpch build-tools test-tools
+BENCHES := $(addprefix bench-,pgbench tpch replication failover growth idle)
+
+.PHONY: build run cluster test lint conformance $(BENCHES) build-tools test-tools
 
 build: build-tools
 	cargo build --release --workspace --locked
@@ -21,6 +23,11 @@ build: build-tools
 run: build
 	@scripts/install-debian-packages postgresql-client
 	$(ALBIREO) start --data $(DATA) --listen 127.0.0.1:$(PORT)
+
+# Three nodes, on PORT and the two ports after it.
+cluster: build
+	@scripts/install-debian-packages postgresql-client
+	@scripts/local-cluster $(ALBIREO) $(DATA)-cluster $(PORT)
 
 # `make test ONLY=name` runs the tests whose names contain `name`.
 test: test-tools
@@ -37,7 +44,7 @@ lint: build-tools $(PYTHON)
 conformance: test-tools $(PYTHON)
 	CARGO_TEST="env $(CARGO_TEST)" ALBIREO_BIN=$(ALBIREO) PYTHON=$(PYTHON) scripts/conformance $(SUITES)
 
-bench-pgbench bench-tpch: bench-%: build $(PYTHON)
+$(BENCHES): bench-%: build $(PYTHON)
 	ALBIREO_BIN=$(ALBIREO) $(PYTHON) benches/$*.py $(ARGS)
 
 build-tools:
