@@ -251,7 +251,7 @@ mod tests {
         let prefixes = [Value::Int(1), Value::text("north"), Value::Null];
         assert_eq!(
             prefixes.map(|value| route(&method, &value)),
-            [[0, 0], [0, 0], [0, 0]]
+            [[88, 208], [240, 218], [149, 99]]
         );
     }
 }

@@ -108,14 +108,22 @@ impl Printer<'_> {
                     .map(|(_, condition)| condition),
             )
         };
-        let shards = (self.context.shards)(scan)
-            .iter()
-            .map(|shard| shard.0)
-            .join(", ");
+        let shards = (self.context.shards)(scan);
+        let shards = if shards.is_empty() {
+            "none".to_owned()
+        } else {
+            shards.iter().join(", ")
+        };
+        let pruning = if scan.routing.are_constant() {
+            ""
+        } else {
+            "at run time"
+        };
         vec![
             ("Index Cond", conditions(true)),
             ("Filter", conditions(false)),
             ("Shards", shards),
+            ("Shard Pruning", pruning.to_owned()),
         ]
     }
 

@@ -205,6 +205,12 @@ impl KeyConditions {
         let bounds = self.lower.iter().chain(&self.upper);
         matched.chain(bounds.map(|bound| &bound.value))
     }
+
+    /// Whether their values are known before the query runs.
+    pub fn are_constant(&self) -> bool {
+        let varies = |expr: &Expr| matches!(expr, Expr::Var(..) | Expr::Subquery { .. });
+        !self.exprs().any(|expr| expr.any(&mut |expr| varies(expr)))
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -3,6 +3,7 @@
 mod access;
 mod joins;
 mod rewrites;
+mod sharding;
 mod shop;
 mod subqueries;
 

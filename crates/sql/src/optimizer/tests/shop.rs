@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use albireo_schema::{
     Catalog, Column, ColumnStatistics, Database, Index, IndexKey, IndexRole, Namespace, Relation,
-    Role, Table, TableOptions, TableStatistics,
+    Role, ShardBy, ShardMethod, Table, TableOptions, TableStatistics,
 };
 use albireo_types::{ColumnId, DataspaceId, Oid, StorageId, Type, Value};
 
@@ -73,7 +73,31 @@ impl Shop {
             ],
             &[&[0, 1]],
         );
+        for (name, column) in [("hashed", 0), ("by_line", 1), ("by_product", 2)] {
+            let columns = [("order_id", 1_500_000), ("line", 7), ("product", 200_000)];
+            let indexes: &[&[u16]] = if column == 0 {
+                &[&[0, 1], &[2]]
+            } else {
+                &[&[0, 1]]
+            };
+            shop.add(name, 6_000_000, &columns, indexes);
+            shop.hash(name, ColumnId(column));
+        }
         shop
+    }
+
+    fn hash(&mut self, name: &str, column: ColumnId) {
+        let mut table = Table::clone(
+            self.catalog
+                .tables()
+                .find(|table| table.name == name)
+                .unwrap(),
+        );
+        table.options.shard_by = Some(ShardBy {
+            columns: vec![column],
+            method: ShardMethod::Hash { shards: 8 },
+        });
+        self.catalog.put_relation(Relation::Table(Arc::new(table)));
     }
 
     /// Each column has this many values, evenly spread. `name` is text, the others are integers from zero,
