@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub enum Action {
     /// Ends the process as kill -9 would.
     Crash,
     /// Blocks the thread.
     Sleep(Duration),
+    /// For a test that runs its nodes in its own process.
+    Call(fn()),
 }
 
 static IS_ANY_ARMED: AtomicBool = AtomicBool::new(false);
@@ -40,6 +42,7 @@ fn trigger(name: &str) {
     match action {
         None => {}
         Some(Action::Sleep(duration)) => std::thread::sleep(duration),
+        Some(Action::Call(function)) => function(),
         Some(Action::Crash) => {
             tracing::error!("crashing at failpoint {name}");
             std::process::abort()
