@@ -257,6 +257,11 @@ impl Store {
         self.checked(iterator.status())
     }
 
+    /// Whether another clone keeps the store open.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.inner) > 1
+    }
+
     /// Makes every batch written so far durable. Blocks until it is.
     pub fn flush(&self) -> Result<()> {
         self.inner

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use albireo_types::{Error, Result, ShardId, SqlState};
 use rocksdb::SnapshotWithThreadMode;
 
-use super::{Piece, STREAM_VERSION, Section, sections_of};
+use super::{Piece, STREAM_VERSION, Section, checksum, sections_of};
 use crate::bounds::Bounds;
 use crate::entries::Entries;
 use crate::families::{Db, Family};
@@ -120,9 +120,10 @@ impl Export {
         }
         let chunk = (self.next_number, self.next_piece()?);
         self.next_number += 1;
-        postcard::to_extend(&chunk, vec![STREAM_VERSION])
-            .map(Some)
-            .map_err(Error::internal)
+        let mut bytes =
+            postcard::to_extend(&chunk, vec![STREAM_VERSION]).map_err(Error::internal)?;
+        bytes.extend(checksum(&bytes));
+        Ok(Some(bytes))
     }
 
     fn next_piece(&mut self) -> Result<Piece> {

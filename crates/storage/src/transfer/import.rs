@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use albireo_types::{CommitTs, Error, Result, ShardId, SqlState};
 
-use super::{Piece, STREAM_VERSION, Section};
+use super::{Piece, STREAM_VERSION, Section, checksum};
 use crate::bounds::Bounds;
 use crate::entries::Entries;
 use crate::failpoint;
@@ -69,8 +69,12 @@ impl Import {
 
     /// Takes the export's next chunk. Blocks while it writes.
     pub fn add_chunk(&mut self, chunk: &[u8]) -> Result<()> {
-        let Some((&STREAM_VERSION, body)) = chunk.split_first() else {
+        if chunk.first() != Some(&STREAM_VERSION) {
             return Err(broken_stream("has an unknown format version"));
+        }
+        let body = match chunk.split_last_chunk() {
+            Some((summed @ [_, body @ ..], sum)) if *sum == checksum(summed) => body,
+            _ => return Err(broken_stream("has a wrong checksum")),
         };
         let (number, piece): (u64, Piece) =
             postcard::from_bytes(body).map_err(|_| broken_stream("is unreadable"))?;

@@ -13,6 +13,7 @@ mod remove;
 
 use albireo_types::CommitTs;
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash64;
 
 use crate::bounds::Bounds;
 use crate::entries::Entries;
@@ -33,7 +34,7 @@ enum Section {
     Metadata(Metadata),
 }
 
-/// A chunk is the version, its number, and one of these.
+/// A chunk is the version, its number, one of these, and a checksum.
 #[derive(Serialize, Deserialize)]
 enum Piece {
     Start {
@@ -47,6 +48,10 @@ enum Piece {
     End {
         horizon: CommitTs,
     },
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 8] {
+    XxHash64::oneshot(0, bytes).to_le_bytes()
 }
 
 /// The sections that hold the versions of `space` within `bounds`, each with its range of stored keys.

@@ -1,3 +1,8 @@
+mod bounds;
+mod faults;
+mod shards;
+mod sizes;
+
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
