@@ -3,6 +3,7 @@
 mod damage;
 mod forms;
 mod model;
+mod shards;
 mod upkeep;
 
 use std::collections::BTreeMap;
