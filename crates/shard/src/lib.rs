@@ -5,27 +5,32 @@
 //! ```text
 //! Get, Scan ───► wait for commits in flight ───► storage
 //! Lock, Claim ─► lock table ───────────────────► storage (newest version)
-//! Commit ──────► queue ─► validate ─► mark in flight ─► timestamp ─► one Raft entry for the whole queue
+//! Commit ──────► validate ─► queue ─► mark in flight ─► timestamp ─► one Raft entry for the whole queue
 //!                                        replies ◄─ unlock ◄─ unmark ◄─ apply: storage and column copy
 //! ```
 //!
-//! Requests are plain serializable values that borrow their keys, so a local call copies nothing.
+//! | Module | Job |
+//! | --- | --- |
+//! | `protocol` | The requests, and why they are safe. Start here. |
+//! | `client` | Sending them to this node or another |
+//! | `server` | Serving them |
+//! | `leader`, `locks` | What a leader keeps in memory, and loses with its tenure |
+//! | `state` | What every replica keeps: the log's commands, and applying them |
+//! | [`host`] | A node's disks, and the life of the replicas on them |
 
-mod command;
-mod commit;
-mod in_flight;
+mod client;
+pub mod host;
+mod leader;
 mod locks;
-mod machine;
-mod request;
+mod protocol;
 mod server;
 mod spans;
-mod validation;
+mod state;
 
-pub use commit::Timestamps;
-pub use machine::ChangeCounts;
-pub use request::{
-    Claim, Commit, Get, GetMany, Lock, LockMode, LockOwner, Scan, ScanReply, StagedLoad, TableLock,
-    TransactionId, WaitPolicy,
-};
-pub use server::{Shard, ShardParts, run_blocking};
+pub use client::{Notice, ShardClient};
+pub use host::Descriptor;
+pub use leader::{Sweep, Tenure, Timestamps, Unresolved, Watchlist};
+pub use locks::{Remedy, Wait};
+pub use protocol::*;
+pub use server::{Paused, Shard, run_blocking};
 pub use spans::Spans;
