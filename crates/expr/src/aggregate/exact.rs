@@ -49,7 +49,7 @@ pub fn register(registry: &mut Registry) {
     registry.add::<(Text, Int8, Numeric, Numeric), Result<Option<Numeric>>>(
         VARIANCE_FROM_SUMS,
         |_, (name, count, sum, squares)| match SPREADS.iter().find(|(known, _)| *known == name) {
-            Some(&(_, kind)) if count > 0 => variance(kind, count, &sum, &squares),
+            Some(&(_, kind)) if count > 0 => variance(kind, count, sum, squares),
             _ => Ok(None),
         },
     );
