@@ -9,7 +9,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Numeric, Value, canonical_float, trim_padding};
+use crate::{Kind, Numeric, Type, Value, canonical_float, trim_padding};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KeyOrder {
@@ -60,6 +60,41 @@ pub fn prefix_end(prefix: &[u8]) -> Option<Vec<u8>> {
     let mut end = prefix[..=last].to_vec();
     end[last] += 1;
     Some(end)
+}
+
+/// The length of the ascending key of one `value_type` with which `key` starts. `None` if it is cut
+/// short, or is a record's, whose fields have no known types.
+pub fn encoded_length(value_type: Type, key: &[u8]) -> Option<usize> {
+    let integer_end = |start: usize| {
+        let first = *key.get(start)?;
+        let digits = first.checked_sub(INTEGER_ZERO).unwrap_or(!first & 0x7f);
+        Some(start + 1 + usize::from(digits))
+    };
+    let after = |byte: u8, start: usize| Some(start + memchr::memchr(byte, key.get(start..)?)? + 1);
+    let length = match (value_type.kind, *key.first()?) {
+        (_, 0x00 | 0xff) => 1,
+        _ if value_type.array => {
+            let mut end = 1;
+            while *key.get(end)? != END {
+                end += encoded_length(value_type.element(), &key[end..])?;
+            }
+            let dimensions = match key.get(end + 1..)? {
+                [INTEGER_ZERO, ..] => 0,
+                count => usize::from(*count.get(1)?),
+            };
+            (0..1 + 2 * dimensions).try_fold(end + 1, |end, _| integer_end(end))?
+        }
+        (Kind::Record, _) => return None,
+        (Kind::Float4 | Kind::Float8, _) => 9,
+        (Kind::Interval, _) => integer_end(0)? + 4,
+        // Flipping the bits of an integer's first byte leaves the length that it stands for.
+        (Kind::Numeric, 2) => after(!END, integer_end(1)?)?,
+        (Kind::Numeric, 4) => after(END, integer_end(1)?)?,
+        (Kind::Numeric, _) => 1,
+        (_, PRESENT) => memchr::memmem::find(key, &[0x00, 0x01])? + 2,
+        _ => integer_end(0)?,
+    };
+    (length <= key.len()).then_some(length)
 }
 
 fn encode_ascending(value: &Value, out: &mut Vec<u8>) {

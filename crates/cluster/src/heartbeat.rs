@@ -1,0 +1,76 @@
+//! A node's regular word with the master: its report and its oldest snapshot go out, and the
+//! horizon and the news come back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use albireo_shard::host::{ReportScope, ShardHost};
+use tokio::sync::SetOnce;
+use tokio::time::sleep;
+
+use crate::group::Replicas;
+use crate::messages::Heartbeat;
+use crate::node::Node;
+
+pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Changes are reported at once, but those of a burst share a heartbeat.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(2);
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(crate) async fn beat(
+    node: Arc<Node>,
+    host: ShardHost,
+    replicas: Arc<Replicas>,
+    is_heard: Arc<SetOnce<()>>,
+) {
+    let stores = node.identity.stores.iter();
+    let directories: Vec<_> = stores
+        .map(|(store, path)| (*store, path.display().to_string()))
+        .collect();
+    let mut scope = ReportScope::Changes;
+    for sequence in 1.. {
+        let leader_found = node.leader_found.notified();
+        let master_replicas = replicas.all();
+        let heartbeat = Heartbeat {
+            address: node.addresses.own.clone(),
+            sequence,
+            zone: node.settings.zone.clone(),
+            directories: directories.clone(),
+            floor: node.snapshots.floor(),
+            report: host.report(scope),
+            master_replicas: (master_replicas.iter())
+                .map(|replica| replica.group.store())
+                .collect(),
+            known_index: node.view.rest().known_index(),
+        };
+        // If this one is lost, the leader sees the gap in the sequence and asks for everything.
+        scope = ReportScope::Changes;
+        let pause = match node.ask(&heartbeat).await {
+            Ok(reply) => {
+                node.snapshots.advance(reply.next);
+                node.advance_horizon(reply.horizon);
+                node.take_in(reply.news);
+                if reply.wants_complete_report {
+                    scope = ReportScope::All;
+                    continue;
+                }
+                let _ = is_heard.set(());
+                INTERVAL
+            }
+            Err(error) => {
+                if node.failure.get().is_none() {
+                    tracing::warn!("could not report to the master: {error}");
+                }
+                sleep(RETRY_INTERVAL).await;
+                Duration::ZERO
+            }
+        };
+        tokio::select! {
+            () = sleep(pause) => {}
+            () = leader_found => {}
+            () = host.changed() => sleep(SHORTEST_INTERVAL).await,
+        }
+    }
+}
