@@ -4,25 +4,32 @@ use std::fmt;
 
 use bytes::Bytes;
 use openraft::type_config::alias;
-use openraft::{Config, EmptyNode, SnapshotPolicy};
+use openraft::vote::leader_id_std::CommittedLeaderId;
+use openraft::{Config, EmptyNode, SnapshotPolicy, StepDownPolicy};
 use serde::{Deserialize, Serialize};
 
-use crate::group::Reply;
+use crate::replica::{Applier, Reply};
 
 openraft::declare_raft_types!(
     pub(crate) Types:
         D = CommandBytes,
         R = (),
         Node = EmptyNode,
+        // One leader in a term, so that a term names a leadership.
+        LeaderId = openraft::impls::leader_id_std::LeaderId<u64, u64>,
         Responder<T> = Reply<T>,
 );
 
+pub(crate) type Raft = openraft::Raft<Types, Applier>;
 pub(crate) type Entry = alias::EntryOf<Types>;
-pub(crate) type LogId = alias::LogIdOf<Types>;
-pub(crate) type Membership = alias::MembershipOf<Types>;
-pub(crate) type StoredMembership = alias::StoredMembershipOf<Types>;
+pub(crate) type LogId = openraft::LogId<CommittedLeaderId<u64>>;
+pub(crate) type Membership = openraft::Membership<u64, EmptyNode>;
+pub(crate) type StoredMembership = openraft::StoredMembership<CommittedLeaderId<u64>, Membership>;
 pub(crate) type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 pub(crate) type Vote = alias::VoteOf<Types>;
+
+/// The candidate of a vote that only marks a term as spent. No store has this id.
+pub(crate) const NOBODY: u64 = u64::MAX;
 
 /// A command. It prints as its size, so that users' data stays out of the server's messages.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,14 +47,31 @@ impl fmt::Debug for CommandBytes {
     }
 }
 
-pub(crate) fn openraft_config(name: String) -> Config {
+pub(crate) fn openraft_config() -> Config {
+    const CENTURY_MILLIS: u64 = 100 * 365 * 24 * 3600 * 1000;
+    // Channels allocate as they fill. What fills them is bounded by the callers and the windows.
+    const UNBOUNDED: u64 = 1 << 28;
     Config {
-        cluster_name: name,
+        enable_tick: false,
+        enable_heartbeat: false,
+        enable_elect: false,
+        enable_leader_restore: Some(false),
+        removed_leader_step_down: StepDownPolicy::Never,
+        // This is also the length of openraft's own lease, which therefore never lapses: an idle
+        // leader takes writes, and a follower votes only when `replica::election` lets it.
+        election_timeout_max: CENTURY_MILLIS,
+        // These two only decide when a slow call is complained of.
+        election_timeout_min: 20_000,
+        heartbeat_interval: 10_000,
         // The host asks for checkpoints by the size of the shared log, not by a count of entries.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: 0,
-        // A sole replica has nobody to send heartbeats to, so an idle group needs no timer.
-        enable_tick: false,
+        max_payload_entries: 4096,
+        api_channel_size: Some(UNBOUNDED),
+        notification_channel_size: Some(UNBOUNDED),
+        // A replica that lost its state starts over. It keeps Raft safe by `GroupState::forgotten`.
+        allow_log_reversion: Some(true),
+        backoff: Some("5ms 10ms 20ms ...500ms".into()),
         ..Config::default()
     }
 }

@@ -8,15 +8,17 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use albireo_storage::{Disk, DiskFile};
+use albireo_types::{Error, SqlState};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::format::SegmentHeader;
+use super::format::{SegmentHeader, Witness};
 
 /// A file full of zeros that will become a segment.
 const SPARE_NAME: &str = "spare.tmp";
 /// An empty file that is becoming a segment because no spare was ready.
 const EMPTY_NAME: &str = "empty.tmp";
+const WITNESS_NAME: &str = "synced";
 /// Zeros are synced in pieces of this size, so that no commit waits behind a whole segment of them.
 const FILL_BYTES: usize = 1 << 20;
 
@@ -29,11 +31,17 @@ pub(super) struct Location {
     pub crc: u32,
 }
 
+pub(super) struct StoredCommand {
+    file: Arc<dyn DiskFile>,
+    location: Location,
+}
+
 pub(super) struct Segments {
     disk: Arc<dyn Disk>,
     directory: PathBuf,
     open: Mutex<BTreeMap<u64, Arc<dyn DiskFile>>>,
     spare: Mutex<Option<Arc<dyn DiskFile>>>,
+    witness: Arc<dyn DiskFile>,
 }
 
 impl Segments {
@@ -47,8 +55,14 @@ impl Segments {
                 open.insert(sequence, disk.open(&path)?);
             }
         }
+        let witness = directory.join(WITNESS_NAME);
+        let witness = match disk.open(&witness) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&witness)?,
+            opened => opened?,
+        };
         Ok(Segments {
             disk,
+            witness,
             directory: directory.to_owned(),
             open: Mutex::new(open),
             spare: Mutex::new(None),
@@ -67,20 +81,52 @@ impl Segments {
         self.open.lock().keys().next_back().copied().unwrap_or(0)
     }
 
-    pub fn read(&self, location: Location) -> io::Result<Bytes> {
-        let problem = |what: &str| {
-            let path = self.path(location.segment);
-            let message = format!("log segment \"{}\" {what}", path.display());
-            io::Error::new(io::ErrorKind::InvalidData, message)
-        };
+    /// Prepares to read a command. The result stays readable if its segment is deleted.
+    pub fn find(&self, location: Location) -> io::Result<StoredCommand> {
         let file = self.open.lock().get(&location.segment).cloned();
-        let file = file.ok_or_else(|| problem("has been deleted"))?;
+        let file = file.ok_or_else(|| self.problem(location, "has been deleted"))?;
+        Ok(StoredCommand { file, location })
+    }
+
+    pub fn read(&self, command: &StoredCommand) -> io::Result<Bytes> {
+        let location = command.location;
         let mut bytes = vec![0; location.length as usize];
-        file.read_at(location.offset, &mut bytes)?;
+        command.file.read_at(location.offset, &mut bytes)?;
         if crc32fast::hash(&bytes) != location.crc {
-            return Err(problem(&format!("is damaged at byte {}", location.offset)));
+            let problem = format!("is damaged at byte {}", location.offset);
+            return Err(self.problem(location, &problem));
         }
         Ok(bytes.into())
+    }
+
+    fn problem(&self, location: Location, problem: &str) -> io::Error {
+        let error = self.damaged(location.segment, problem);
+        io::Error::new(io::ErrorKind::InvalidData, error)
+    }
+
+    pub fn damaged(&self, sequence: u64, problem: &str) -> Error {
+        let path = self.path(sequence);
+        let message = format!("log segment \"{}\" {problem}", path.display());
+        Error::new(SqlState::DATA_CORRUPTED, message)
+    }
+
+    pub fn witness(&self) -> io::Result<Option<Witness>> {
+        let mut bytes = vec![0; self.witness.size()? as usize];
+        self.witness.read_at(0, &mut bytes)?;
+        Ok(Witness::decode(&bytes))
+    }
+
+    /// Notes that `active` is synced to its end. The note is true whenever it reaches the disk.
+    pub fn write_witness(&self, active: &ActiveSegment) -> io::Result<()> {
+        let witness = Witness {
+            segment: active.header.sequence,
+            end: active.end,
+        };
+        self.witness.write_at(0, &witness.encode())
+    }
+
+    pub fn sync_witness(&self) -> io::Result<()> {
+        self.witness.sync()
     }
 
     pub fn has_spare(&self) -> bool {
@@ -155,6 +201,7 @@ pub(super) struct ActiveSegment {
 pub(super) enum Chore {
     PrepareSpare { size: u64 },
     DeleteBelow(u64),
+    SyncWitness,
 }
 
 /// Does the slow file work beside the writer. The log stays correct if that work fails.
@@ -171,6 +218,7 @@ impl Janitor {
                 let result = match chore {
                     Chore::PrepareSpare { size } => segments.prepare_spare(size),
                     Chore::DeleteBelow(limit) => segments.delete_below(limit),
+                    Chore::SyncWitness => segments.sync_witness(),
                 };
                 if let Err(error) = result {
                     let directory = segments.directory.display();

@@ -4,6 +4,7 @@
 //! segment  magic[8] version:u32 crc:u32 sequence:u64 salt:u64 previous_end:u64  frame*  zeros
 //! frame    header_crc:u32 length:u32 body_crc:u32 reserved:u32  record*  padding to 8 bytes
 //! record   postcard(group, Record), followed by the bytes of a command
+//! witness  version:u32 crc:u32 segment:u64 end:u64
 //! ```
 //!
 //! A frame's header checksum covers the segment's random salt and the frame's offset, so nothing
@@ -12,14 +13,14 @@
 use std::io;
 
 use openraft::EmptyNode;
-use openraft::impls::leader_id_adv::LeaderId;
+use openraft::vote::leader_id_std::CommittedLeaderId;
 use serde::{Deserialize, Serialize};
 
 use crate::GroupId;
 use crate::config::{LogId, Membership, Vote};
 
 const MAGIC: &[u8; 8] = b"ALBRAFTL";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const SEGMENT_HEADER_BYTES: usize = 40;
 pub(super) const FRAME_HEADER_BYTES: usize = 16;
 pub(super) const FRAME_ALIGNMENT: usize = 8;
@@ -115,32 +116,58 @@ impl SegmentHeader {
     }
 }
 
+/// A point up to which the log is known to have been synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Witness {
+    pub segment: u64,
+    pub end: u64,
+}
+
+impl Witness {
+    const BYTES: usize = 24;
+
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..4].copy_from_slice(&VERSION.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.segment.to_le_bytes());
+        bytes[16..].copy_from_slice(&self.end.to_le_bytes());
+        let crc = crc32fast::hash(&bytes[8..]);
+        bytes[4..8].copy_from_slice(&crc.to_le_bytes());
+        bytes
+    }
+
+    /// `None` if it was torn. Another version is left to the segments' headers to refuse.
+    pub fn decode(bytes: &[u8]) -> Option<Witness> {
+        let bytes = bytes.get(..Self::BYTES)?;
+        let witness = Witness {
+            segment: u64::from_le_bytes(field(bytes, 8)),
+            end: u64::from_le_bytes(field(bytes, 16)),
+        };
+        (witness.encode() == bytes).then_some(witness)
+    }
+}
+
 // The stored types are ours, so that no release of openraft can change the format.
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct EntryId {
+/// Names an entry. Of two logs, the one whose last entry compares greater is more up to date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LogPosition {
     pub term: u64,
-    pub leader: u64,
     pub index: u64,
 }
 
-impl From<LogId> for EntryId {
+impl From<LogId> for LogPosition {
     fn from(id: LogId) -> Self {
-        EntryId {
+        LogPosition {
             term: id.leader_id.term,
-            leader: id.leader_id.node_id,
             index: id.index,
         }
     }
 }
 
-impl From<EntryId> for LogId {
-    fn from(id: EntryId) -> Self {
-        let leader = LeaderId {
-            term: id.term,
-            node_id: id.leader,
-        };
-        LogId::new(leader, id.index)
+impl From<LogPosition> for LogId {
+    fn from(id: LogPosition) -> Self {
+        LogId::new(CommittedLeaderId::new(id.term), id.index)
     }
 }
 
@@ -155,7 +182,7 @@ impl From<Vote> for StoredVote {
     fn from(vote: Vote) -> Self {
         StoredVote {
             term: vote.leader_id.term,
-            candidate: vote.leader_id.node_id,
+            candidate: vote.leader_id.voted_for,
             committed: vote.committed,
         }
     }
@@ -171,53 +198,69 @@ impl From<StoredVote> for Vote {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Members {
+pub(super) struct StoredMembers {
     /// One set of voters, or two during a change of membership.
-    pub voters: Vec<Vec<u64>>,
+    voters: Vec<Vec<u64>>,
     /// Voters and learners.
     nodes: Vec<u64>,
 }
 
-impl From<&Membership> for Members {
+impl From<&Membership> for StoredMembers {
     fn from(membership: &Membership) -> Self {
         let sets = membership.get_joint_config().iter();
-        Members {
+        StoredMembers {
             voters: sets.map(|set| set.iter().copied().collect()).collect(),
             nodes: membership.nodes().map(|(&id, EmptyNode {})| id).collect(),
         }
     }
 }
 
-impl From<&Members> for Membership {
-    fn from(members: &Members) -> Self {
+impl From<&StoredMembers> for Membership {
+    fn from(members: &StoredMembers) -> Self {
         let sets = members.voters.iter();
         let sets = sets.map(|set| set.iter().copied().collect()).collect();
         Membership::new_with_defaults(sets, members.nodes.iter().copied())
     }
 }
 
+/// What is remembered of the entries that a log no longer holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Prefix {
+    pub last: LogPosition,
+    /// The state machine must be durable up to this index; 0 if the prefix has no command.
+    pub last_command: u64,
+    pub members: Option<(LogPosition, StoredMembers)>,
+}
+
 /// All that a group keeps besides its entries. The newest such record replaces the older ones.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct GroupState {
     pub vote: Option<StoredVote>,
-    pub purged: Option<EntryId>,
-    /// The last purged command, which the state machine must hold; 0 for none.
-    pub purged_command: u64,
-    pub purged_members: Option<(EntryId, Members)>,
+    pub purged: Option<Prefix>,
+    /// The entries up to this index are known to be committed.
+    pub committed: u64,
+    /// The snapshot that the state machine had begun to install.
+    pub installing: Option<Prefix>,
+    /// The end of a log that was thrown away. Its entries may have counted towards a quorum, so
+    /// the replica goes on voting as if it held them.
+    pub forgotten: Option<LogPosition>,
+    pub is_removed: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
     Command {
-        id: EntryId,
+        id: LogPosition,
         length: u32,
         crc: u32,
     },
-    Blank(EntryId),
-    Members(EntryId, Members),
+    Blank(LogPosition),
+    Members(LogPosition, StoredMembers),
     /// Removes the entries from this index on.
     Truncate(u64),
-    State(GroupState),
+    /// Raises [`GroupState::committed`].
+    Committed(u64),
+    State(Box<GroupState>),
 }
 
 impl Record {

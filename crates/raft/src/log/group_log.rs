@@ -1,175 +1,65 @@
-//! One group's part of the shared log, as openraft sees it.
+//! One group's part of the shared log.
+//!
+//! Records are queued under the lock of the index, so the file sees changes in the order of memory.
 
-use std::collections::VecDeque;
-use std::fmt::Debug;
 use std::io;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use openraft::storage::{IOFlushed, RaftLogStorage};
+use albireo_types::{Error, Result, SqlState};
+use openraft::EntryPayload;
+use openraft::storage::IOFlushed;
 use openraft::type_config::TypeConfigExt;
-use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
 
-use super::files::{Location, Segments};
-use super::format::{EntryId, GroupState, Members, Record};
-use super::writer::{Job, Queue};
-use crate::GroupId;
-use crate::config::{CommandBytes, Entry, LogId, SnapshotMeta, StoredMembership, Types, Vote};
+use super::Retention;
+use super::files::{Location, Segments, StoredCommand};
+use super::format::{LogPosition, Prefix, Record, StoredMembers};
+use super::index::{Body, GroupIndex};
+use super::writer::{Content, Job, Queue};
+use crate::config::{CommandBytes, Entry, Membership, NOBODY, SnapshotMeta, Types, Vote};
+use crate::{FOUNDING_INDEX, GroupId, Members};
 
-/// The most that one request for entries to replicate returns, beyond its first entry.
-const REPLICATION_BATCH_BYTES: usize = 4 << 20;
+/// Reading more than this from the disk is left to a blocking thread.
+const INLINE_READ_BYTES: usize = 64 << 10;
 
-#[derive(Clone)]
-pub(super) struct Slot {
-    pub id: EntryId,
-    /// The entry lies in this segment or a later one.
-    pub segment: u64,
-    pub body: Body,
-}
+/// A group whose entries take less than this has them written anew, so that it pins no old segment.
+const IDLE_LOG_BYTES: usize = 16 << 10;
 
-#[derive(Clone)]
-pub(super) enum Body {
-    Blank,
-    Members(Box<Members>),
-    /// A command that is not yet applied, or not yet handed to the disk.
-    Cached(Bytes, Option<Location>),
-    Stored(Location),
-}
+/// The same for entries that have outlived retention, as in a group that has lost its quorum.
+const STUCK_LOG_BYTES: usize = 16 << 20;
 
-impl Body {
-    fn command_length(&self) -> Option<usize> {
-        match self {
-            Body::Cached(bytes, _) => Some(bytes.len()),
-            Body::Stored(location) => Some(location.length as usize),
-            Body::Blank | Body::Members(_) => None,
-        }
-    }
-}
-
-/// A group's unpurged entries, in order.
-#[derive(Default)]
-pub(super) struct GroupIndex {
-    state: GroupState,
-    slots: VecDeque<Slot>,
-    applied_below: u64,
-    /// No command below this index is cached.
-    evicted_below: u64,
-}
-
-impl GroupIndex {
-    /// The position of the first slot at or above `index`.
-    fn position(&self, index: u64) -> usize {
-        let first = self.slots.front().map_or(0, |slot| slot.id.index);
-        let guess = index.saturating_sub(first) as usize;
-        match (self.slots.get(guess), self.slots.back()) {
-            (Some(slot), _) if slot.id.index == index => guess,
-            (_, Some(last)) if last.id.index < index => self.slots.len(),
-            _ => self.slots.partition_point(|slot| slot.id.index < index),
-        }
-    }
-
-    pub fn push(&mut self, slot: Slot) {
-        self.truncate(slot.id.index);
-        self.slots.push_back(slot);
-    }
-
-    pub fn truncate(&mut self, from: u64) {
-        self.slots.truncate(self.position(from));
-        self.evicted_below = self.evicted_below.min(from);
-    }
-
-    pub fn restore_state(&mut self, state: GroupState) {
-        if let Some(purged) = state.purged {
-            self.slots.drain(..self.position(purged.index + 1));
-        }
-        self.state = state;
-    }
-
-    fn purge_through(&mut self, id: EntryId) {
-        if self
-            .state
-            .purged
-            .is_some_and(|purged| purged.index > id.index)
-        {
-            return;
-        }
-        for slot in self.slots.drain(..self.position(id.index + 1)) {
-            match slot.body {
-                Body::Blank => {}
-                Body::Members(members) => self.state.purged_members = Some((slot.id, *members)),
-                Body::Cached(..) | Body::Stored(_) => self.state.purged_command = slot.id.index,
-            }
-        }
-        self.state.purged = Some(id);
-    }
-
-    pub fn set_location(&mut self, id: EntryId, location: Location) {
-        let position = self.position(id.index);
-        // The entry may have been truncated, and even replaced, while it waited for the writer.
-        if let Some(slot) = self.slots.get_mut(position).filter(|slot| slot.id == id)
-            && let Body::Cached(_, place) = &mut slot.body
-        {
-            *place = Some(location);
-        }
-    }
-
-    /// Frees the applied commands. A sole replica applies only what is on disk, so each can be
-    /// read back from there.
-    fn evict_applied(&mut self) {
-        let start = self.position(self.evicted_below);
-        for slot in self.slots.range_mut(start..) {
-            match slot.body {
-                _ if slot.id.index >= self.applied_below => break,
-                Body::Cached(_, None) => break,
-                Body::Cached(_, Some(location)) => slot.body = Body::Stored(location),
-                _ => {}
-            }
-            self.evicted_below = slot.id.index + 1;
-        }
-    }
-
-    pub fn oldest_segment(&self) -> Option<u64> {
-        self.slots.front().map(|slot| slot.segment)
-    }
-
-    pub fn command_bytes(&self) -> u64 {
-        let lengths = self
-            .slots
-            .iter()
-            .filter_map(|slot| slot.body.command_length());
-        lengths.sum::<usize>() as u64
-    }
-
-    pub fn is_contiguous(&self) -> bool {
-        let first = self.state.purged.map_or(0, |purged| purged.index + 1);
-        let indexes = self.slots.iter().map(|slot| slot.id.index);
-        indexes.eq(first..first + self.slots.len() as u64)
-    }
-
-    fn last(&self) -> Option<EntryId> {
-        self.slots.back().map(|slot| slot.id).or(self.state.purged)
-    }
-
-    /// The membership in force after the first `count` slots.
-    fn members_after(&self, count: usize) -> Option<(EntryId, &Members)> {
-        let mut newest_first = self.slots.range(..count).rev();
-        let logged = newest_first.find_map(|slot| match &slot.body {
-            Body::Members(members) => Some((slot.id, &**members)),
-            _ => None,
-        });
-        let purged = self.state.purged_members.as_ref();
-        logged.or(purged.map(|(id, members)| (*id, members)))
-    }
-}
+/// No election reaches a term this far above that of the last entry.
+const FORCED_TERM_GAP: u64 = 1 << 32;
 
 #[derive(Clone)]
-pub(crate) struct GroupLog {
+pub(crate) struct GroupLog(Arc<Inner>);
+
+struct Inner {
     group: GroupId,
-    index: Arc<Mutex<GroupIndex>>,
+    index: Mutex<GroupIndex>,
+    synced: Notify,
     segments: Arc<Segments>,
     queue: Arc<Queue>,
+}
+
+/// Entries whose commands may yet have to be read from the disk.
+#[derive(Default)]
+struct Reading {
+    entries: Vec<Entry>,
+    stored: Vec<(usize, StoredCommand)>,
+    stored_bytes: usize,
+}
+
+impl Reading {
+    fn finish(mut self, segments: &Segments) -> io::Result<Vec<Entry>> {
+        for (position, command) in self.stored {
+            let command = CommandBytes(segments.read(&command)?);
+            self.entries[position].payload = EntryPayload::Normal(command);
+        }
+        Ok(self.entries)
+    }
 }
 
 impl GroupLog {
@@ -179,69 +69,122 @@ impl GroupLog {
         segments: Arc<Segments>,
         queue: Arc<Queue>,
     ) -> GroupLog {
-        GroupLog {
+        GroupLog(Arc::new(Inner {
             group,
-            index: Arc::new(Mutex::new(index)),
+            index: Mutex::new(index),
+            synced: Notify::new(),
             segments,
             queue,
-        }
+        }))
+    }
+
+    pub(super) fn index(&self) -> MutexGuard<'_, GroupIndex> {
+        self.0.index.lock()
     }
 
     pub fn group(&self) -> GroupId {
-        self.group
+        self.0.group
     }
 
-    /// The voters by the end of the log; none if the group has not been founded.
-    pub fn voters(&self) -> Vec<u64> {
-        let index = self.index.lock();
-        let members = index.members_after(index.slots.len());
-        members.map_or(Vec::new(), |(_, members)| members.voters.concat())
+    pub fn vote(&self) -> Option<Vote> {
+        self.index().state.vote.map(Vote::from)
     }
 
-    /// Whether the log holds `command`, or held it, and still holds all commands after it.
-    pub fn can_replay_after(&self, command: u64) -> bool {
-        let index = self.index.lock();
-        let last = index.last().map_or(0, |id| id.index);
-        (index.state.purged_command..=last).contains(&command)
+    pub fn is_removed(&self) -> bool {
+        self.index().state.is_removed
     }
 
-    /// The last entry that a state machine holding the commands up to `command` has no use for:
-    /// that command, or one of the applied entries of Raft's own that follow it.
-    pub fn point_after(&self, command: u64) -> SnapshotMeta {
-        let index = self.index.lock();
-        let mut count = if command == 0 {
-            0
-        } else {
-            index.position(command + 1)
-        };
-        count += index
-            .slots
-            .range(count..)
-            .take_while(|slot| slot.body.command_length().is_none())
-            .take_while(|slot| slot.id.index < index.applied_below)
-            .count();
-        let last = count.checked_sub(1).map(|last| index.slots[last].id);
-        let members = index.members_after(count);
-        SnapshotMeta {
-            last_log_id: last.or(index.state.purged).map(LogId::from),
-            last_membership: members.map_or_else(StoredMembership::default, |(id, members)| {
-                StoredMembership::new(Some(id.into()), members.into())
-            }),
+    /// Whether a replica was created here, and has not been removed since.
+    pub fn exists(&self) -> bool {
+        let index = self.index();
+        index.state.vote.is_some() && !index.state.is_removed
+    }
+
+    pub fn last(&self) -> Option<LogPosition> {
+        self.index().last()
+    }
+
+    pub fn purged_index(&self) -> u64 {
+        self.index().purged().map_or(0, |purged| purged.index)
+    }
+
+    pub fn committed_index(&self) -> u64 {
+        self.index().state.committed
+    }
+
+    /// How far a candidate's log must reach to get this replica's vote.
+    pub fn voting_position(&self) -> Option<LogPosition> {
+        self.index().voting_position()
+    }
+
+    /// Whether the replica has all that it ever acknowledged, as a candidate must.
+    pub fn is_whole(&self) -> bool {
+        let index = self.index();
+        !index.is_hidden && index.last() >= index.state.forgotten
+    }
+
+    /// The members by the end of the log, which are the ones that count, committed or not.
+    pub fn members(&self) -> Members {
+        Members::from(&self.point_at(u64::MAX).last_membership)
+    }
+
+    pub fn point_at(&self, index: u64) -> SnapshotMeta {
+        self.index().point_at(index)
+    }
+
+    /// The index of the last command at or below `limit`; 0 for none.
+    pub fn last_command_through(&self, limit: u64) -> u64 {
+        let index = self.index();
+        index.last_command_among(index.position(limit + 1))
+    }
+
+    /// The last index that lies wholly before `segment`.
+    pub fn last_before_segment(&self, segment: u64) -> u64 {
+        let index = self.index();
+        let count = index.slots.partition_point(|slot| slot.segment < segment);
+        count
+            .checked_sub(1)
+            .map_or(0, |last| index.slots[last].id.index)
+    }
+
+    pub(super) fn mark_synced(&self, index: u64, serial: u64, location: Option<Location>) {
+        self.index().mark_synced(index, serial, location);
+        self.0.synced.notify_waiters();
+    }
+
+    /// Waits until the entry at `index` is on this disk. It never returns if the log has failed.
+    pub async fn synced(&self, index: u64) {
+        loop {
+            let synced = self.0.synced.notified();
+            if self.index().is_synced(index) {
+                return;
+            }
+            synced.await;
         }
     }
 
-    pub fn mark_applied_below(&self, next: u64) {
-        let mut index = self.index.lock();
-        index.applied_below = next;
-        index.evict_applied();
+    pub fn mark_applied(&self, index: u64) {
+        self.index().mark_applied(index);
     }
 
     /// Reads the entries in `range`, and stops after the one that reaches `max_bytes`.
-    pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
-        let mut entries = Vec::new();
-        let mut on_disk = Vec::new();
+    pub async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
+        let reading = self.begin_reading(&self.index(), range, max_bytes)?;
+        if reading.stored_bytes <= INLINE_READ_BYTES {
+            return reading.finish(&self.0.segments);
+        }
+        let segments = self.0.segments.clone();
+        tokio::task::spawn_blocking(move || reading.finish(&segments)).await?
+    }
+
+    fn begin_reading(
+        &self,
+        index: &GroupIndex,
+        range: Range<u64>,
+        max_bytes: usize,
+    ) -> io::Result<Reading> {
+        let mut reading = Reading::default();
         let mut size = 0;
-        let index = self.index.lock();
         for slot in index.slots.range(index.position(range.start)..) {
             if slot.id.index >= range.end || size >= max_bytes {
                 break;
@@ -252,148 +195,280 @@ impl GroupLog {
                 Body::Members(members) => EntryPayload::Membership((&**members).into()),
                 Body::Cached(bytes, _) => EntryPayload::Normal(CommandBytes(bytes.clone())),
                 Body::Stored(location) => {
-                    on_disk.push((entries.len(), *location));
+                    let command = self.0.segments.find(*location)?;
+                    reading.stored.push((reading.entries.len(), command));
+                    reading.stored_bytes += location.length as usize;
                     EntryPayload::Blank
                 }
             };
             let log_id = slot.id.into();
-            entries.push(Entry { log_id, payload });
+            reading.entries.push(Entry { log_id, payload });
         }
-        drop(index);
-        for (position, location) in on_disk {
-            let command = CommandBytes(self.segments.read(location)?);
-            entries[position].payload = EntryPayload::Normal(command);
+        Ok(reading)
+    }
+
+    pub(super) fn append(
+        &self,
+        entries: impl IntoIterator<Item = Entry>,
+        report: IOFlushed<Types>,
+    ) -> io::Result<()> {
+        let mut index = self.index();
+        // The commit index rides along, so that it costs no write of its own.
+        let committed = std::mem::take(&mut index.has_unlogged_commit)
+            .then(|| Job::Record(self.group(), Record::Committed(index.state.committed)));
+        let entries = entries
+            .into_iter()
+            .map(|entry| self.stage(&mut index, entry));
+        let jobs = committed.into_iter().chain(entries);
+        self.0.queue.push(jobs.chain([Job::Report(report)]))
+    }
+
+    fn stage(&self, index: &mut GroupIndex, entry: Entry) -> Job {
+        let id = entry.log_id.into();
+        let content = content_of(entry);
+        let body = match &content {
+            Content::Blank => Body::Blank,
+            Content::Members(members) => Body::Members(Box::new(members.clone())),
+            Content::Command(bytes) => Body::Cached(bytes.clone(), None),
+        };
+        let serial = index.push(id, self.0.segments.newest(), body);
+        Job::Entry {
+            log: self.clone(),
+            id,
+            serial,
+            content,
         }
-        Ok(entries)
     }
 
-    pub fn purge_through(&self, log_id: LogId) {
-        self.index.lock().purge_through(log_id.into());
-        self.rewrite_state();
+    pub(super) fn truncate(&self, from: u64) -> io::Result<()> {
+        let mut index = self.index();
+        index.truncate(from);
+        self.0
+            .queue
+            .push([Job::Record(self.group(), Record::Truncate(from))])
     }
 
-    /// Logs the group's state again, which releases the segments before its oldest entry.
-    pub fn rewrite_state(&self) {
-        // On a closed log this only leaves more to replay.
-        let _ = self.queue_state(None);
+    pub fn purge_through(&self, last: LogPosition) -> io::Result<()> {
+        let mut index = self.index();
+        index.purge_through(last);
+        self.release(&mut index, IDLE_LOG_BYTES)
     }
 
-    fn queue_state(&self, report: Option<IOFlushed<Types>>) -> io::Result<()> {
-        // Queued under the lock, so that the last record on disk is the newest state.
-        let index = self.index.lock();
+    /// Lets go of as many old segments as it can without purging.
+    pub fn release_segments(&self, retention: Retention) -> io::Result<()> {
+        let mut index = self.index();
+        if index.state.vote.is_none() {
+            return Ok(());
+        }
+        let oldest = index.oldest_segment();
+        let is_stuck = oldest.is_some_and(|oldest| oldest < retention.for_present);
+        let limit = if is_stuck {
+            STUCK_LOG_BYTES
+        } else {
+            IDLE_LOG_BYTES
+        };
+        self.release(&mut index, limit)
+    }
+
+    /// Logs the group's state again, and its entries too if they are old and below `max_bytes`.
+    fn release(&self, index: &mut GroupIndex, max_bytes: usize) -> io::Result<()> {
+        let newest = self.0.segments.newest();
+        let mut jobs = Vec::new();
+        let is_old = index
+            .oldest_segment()
+            .is_some_and(|oldest| oldest + 1 < newest);
+        let overhead = index.slots.len() * size_of::<LogPosition>();
+        if is_old && overhead < max_bytes && overhead + index.command_bytes() as usize <= max_bytes
+        {
+            let reading = self.begin_reading(index, 0..u64::MAX, usize::MAX)?;
+            let entries = reading.finish(&self.0.segments)?;
+            for (slot, entry) in index.slots.iter_mut().zip(entries) {
+                slot.segment = newest;
+                jobs.push(Job::Entry {
+                    log: self.clone(),
+                    id: slot.id,
+                    serial: slot.serial,
+                    content: content_of(entry),
+                });
+            }
+        }
+        jobs.push(self.state_job(index));
+        // In recovery, the first entry replaces all that follow it.
+        self.0.queue.push([Job::Atomic(jobs)])
+    }
+
+    fn state_job(&self, index: &GroupIndex) -> Job {
         let oldest_segment = index.oldest_segment();
-        let job = Job::State {
-            group: self.group,
-            state: index.state.clone(),
-            oldest_segment: oldest_segment.unwrap_or_else(|| self.segments.newest()),
-        };
-        self.queue
-            .push([job].into_iter().chain(report.map(Job::Report)))
-    }
-
-    fn stage(&self, entry: Entry) -> (Body, Job) {
-        let (group, id) = (self.group, entry.log_id.into());
-        match entry.payload {
-            EntryPayload::Blank => (Body::Blank, Job::Record(group, Record::Blank(id))),
-            EntryPayload::Membership(membership) => {
-                let members = Members::from(&membership);
-                let body = Body::Members(Box::new(members.clone()));
-                (body, Job::Record(group, Record::Members(id, members)))
-            }
-            EntryPayload::Normal(CommandBytes(bytes)) => {
-                let index = self.index.clone();
-                let body = Body::Cached(bytes.clone(), None);
-                (
-                    body,
-                    Job::Command {
-                        group,
-                        id,
-                        bytes,
-                        index,
-                    },
-                )
-            }
+        Job::State {
+            group: self.group(),
+            state: Box::new(index.state.clone()),
+            oldest_segment: oldest_segment.unwrap_or_else(|| self.0.segments.newest()),
         }
     }
-}
 
-impl RaftLogReader<Types> for GroupLog {
-    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
-    where
-        R: RangeBounds<u64> + Clone + Debug + Send,
-    {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => u64::MAX,
-        };
-        self.read(start..end, usize::MAX)
-    }
-
-    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start..end, REPLICATION_BATCH_BYTES)
-    }
-
-    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.index.lock().state.vote.map(Vote::from))
-    }
-}
-
-impl RaftLogStorage<Types> for GroupLog {
-    type LogReader = GroupLog;
-
-    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let index = self.index.lock();
-        Ok(LogState {
-            last_purged_log_id: index.state.purged.map(LogId::from),
-            last_log_id: index.last().map(LogId::from),
-        })
-    }
-
-    async fn get_log_reader(&mut self) -> GroupLog {
-        self.clone()
-    }
-
-    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.index.lock().state.vote = Some((*vote).into());
+    /// Changes the group's state, and waits until that and the returned job are durable together.
+    pub(super) async fn change(
+        &self,
+        change: impl FnOnce(&mut GroupIndex) -> Option<Job>,
+    ) -> io::Result<()> {
         let (sender, receiver) = Types::oneshot();
-        self.queue_state(Some(IOFlushed::signal(sender)))?;
+        {
+            let mut index = self.index();
+            let mut jobs = Vec::from_iter(change(&mut index));
+            jobs.push(self.state_job(&index));
+            let report = Job::Report(IOFlushed::signal(sender));
+            self.0.queue.push([Job::Atomic(jobs), report])?;
+        }
         receiver.await.map_err(io::Error::other)?
     }
 
-    async fn append<I>(&mut self, entries: I, report: IOFlushed<Types>) -> io::Result<()>
-    where
-        I: IntoIterator<Item = Entry> + Send,
-        I::IntoIter: Send,
-    {
-        let segment = self.segments.newest();
-        let mut jobs = Vec::new();
-        let mut index = self.index.lock();
-        for entry in entries {
-            let id = entry.log_id.into();
-            let (body, job) = self.stage(entry);
-            index.push(Slot { id, segment, body });
-            jobs.push(job);
+    fn forget(&self, index: &mut GroupIndex) -> Job {
+        index.forget();
+        Job::Record(self.group(), Record::Truncate(0))
+    }
+
+    /// Starts after a purged entry, so that whoever joins later needs a snapshot.
+    pub async fn found(&self, membership: &Membership, first_leader: u64) -> io::Result<()> {
+        let last = LogPosition {
+            term: 1,
+            index: FOUNDING_INDEX,
+        };
+        let found = self.change(|index| {
+            index.state.vote = Some(Vote::new(last.term, first_leader).into());
+            index.start_after(Prefix {
+                last,
+                last_command: 0,
+                members: Some((last, membership.into())),
+            });
+            None
+        });
+        found.await
+    }
+
+    /// Creates a replica that has no entries. One that was removed keeps its vote.
+    pub async fn create_blank(&self) -> io::Result<()> {
+        let created = self.change(|index| {
+            index.state.vote.get_or_insert(Vote::new(0, NOBODY).into());
+            index.state.is_removed = false;
+            None
+        });
+        created.await
+    }
+
+    pub async fn remove(&self) -> io::Result<()> {
+        let removed = self.change(|index| {
+            index.state.vote.get_or_insert(Vote::new(0, NOBODY).into());
+            index.state.is_removed = true;
+            index.state.installing = None;
+            Some(self.forget(index))
+        });
+        removed.await
+    }
+
+    /// Appends a membership that nobody agreed to.
+    ///
+    /// Its term depends on the last entry's alone. So where two survivors give it the same position,
+    /// they had the same log, as Raft's log matching requires.
+    pub async fn force_members(&self, membership: Membership) -> io::Result<()> {
+        let forced = self.change(|index| {
+            let last = index.last()?;
+            let id = LogPosition {
+                term: last.term + FORCED_TERM_GAP,
+                index: last.index + 1,
+            };
+            let vote = Vote::new(id.term, NOBODY);
+            if index
+                .state
+                .vote
+                .is_none_or(|saved| Vote::from(saved) < vote)
+            {
+                index.state.vote = Some(vote.into());
+            }
+            index.state.forgotten = None;
+            let payload = EntryPayload::Membership(membership);
+            Some(self.stage(
+                index,
+                Entry {
+                    log_id: id.into(),
+                    payload,
+                },
+            ))
+        });
+        forced.await
+    }
+
+    /// Notes the snapshot before the state machine takes it, since the machine keeps only its index.
+    pub async fn begin_install(&self, snapshot: &SnapshotMeta) -> io::Result<()> {
+        let membership = &snapshot.last_membership;
+        let members = membership
+            .log_id()
+            .map(|id| (id.into(), StoredMembers::from(membership.membership())));
+        let prefix = snapshot.last_log_id.map(|last| Prefix {
+            last: last.into(),
+            last_command: last.index,
+            members,
+        });
+        let begun = self.change(|index| {
+            index.state.installing = prefix;
+            index.is_hidden.then(|| self.forget(index))
+        });
+        begun.await
+    }
+
+    pub async fn finish_install(&self) -> io::Result<()> {
+        let finished = self.change(|index| {
+            let prefix = index.state.installing.take()?;
+            index.start_after(prefix);
+            index.is_hidden = false;
+            None
+        });
+        finished.await
+    }
+
+    /// Squares the log with a state machine that is durable up to `durable_index`, or is empty.
+    pub async fn reconcile(&self, durable_index: u64, is_empty: bool) -> Result<()> {
+        let installing = self
+            .index()
+            .state
+            .installing
+            .as_ref()
+            .map(|prefix| prefix.last.index);
+        match installing {
+            Some(index) if index == durable_index && !is_empty => self.finish_install().await?,
+            Some(_) if durable_index > 0 && !is_empty => {
+                let abandoned = self.change(|index| {
+                    index.state.installing = None;
+                    None
+                });
+                abandoned.await?;
+            }
+            _ => {}
         }
-        drop(index);
-        jobs.push(Job::Report(report));
-        self.queue.push(jobs)
-    }
 
-    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let from = last.next_index();
-        self.index.lock().truncate(from);
-        self.queue
-            .push([Job::Record(self.group, Record::Truncate(from))])
+        let mut index = self.index();
+        index.is_hidden = is_empty || index.state.installing.is_some();
+        let needed = index
+            .state
+            .purged
+            .as_ref()
+            .map_or(0, |prefix| prefix.last_command);
+        let last = index.last().map_or(0, |last| last.index);
+        if index.is_hidden || (needed..=last).contains(&durable_index) {
+            return Ok(());
+        }
+        let message = format!(
+            "the log of {} does not continue from entry {durable_index}, where its stored data ends",
+            self.group()
+        );
+        Err(Error::new(SqlState::DATA_CORRUPTED, message)
+            .with_hint("Files of the data directory are missing or come from different times."))
     }
+}
 
-    async fn purge(&mut self, log_id: LogId) -> io::Result<()> {
-        self.purge_through(log_id);
-        Ok(())
+fn content_of(entry: Entry) -> Content {
+    match entry.payload {
+        EntryPayload::Blank => Content::Blank,
+        EntryPayload::Membership(membership) => Content::Members((&membership).into()),
+        EntryPayload::Normal(CommandBytes(bytes)) => Content::Command(bytes),
     }
 }

@@ -9,7 +9,7 @@ use super::format::{
     FRAME_ALIGNMENT, FRAME_HEADER_BYTES, HeaderError, Record, SEGMENT_HEADER_BYTES, SegmentHeader,
     VERSION,
 };
-use super::group_log::{Body, GroupIndex, Slot};
+use super::index::{Body, GroupIndex};
 use crate::GroupId;
 
 #[derive(Default)]
@@ -23,11 +23,7 @@ pub(super) struct Recovered {
 }
 
 pub(super) fn recover(segments: &Segments) -> Result<Recovered> {
-    let damaged = |sequence: u64, problem: String| {
-        let path = segments.path(sequence);
-        let message = format!("log segment \"{}\" {problem}", path.display());
-        Error::new(SqlState::DATA_CORRUPTED, message)
-    };
+    let damaged = |sequence: u64, problem: String| segments.damaged(sequence, &problem);
     let files = segments.all();
     let mut recovered = Recovered::default();
     let mut previous = None;
@@ -59,6 +55,20 @@ pub(super) fn recover(segments: &Segments) -> Result<Recovered> {
             .read_segment(&header, &bytes)
             .map_err(|offset| damaged(sequence, format!("is damaged at byte {offset}")))?;
         previous = Some(sequence);
+    }
+
+    let newest = segments.newest();
+    match segments.witness()? {
+        Some(witness) if witness.segment > newest => {
+            return Err(damaged(witness.segment, "is missing".into()));
+        }
+        Some(witness) if witness.segment == newest && witness.end > recovered.end => {
+            return Err(damaged(
+                newest,
+                format!("is damaged at byte {}", recovered.end),
+            ));
+        }
+        _ => {}
     }
 
     // If only the process died, the last frame may have been read from the page cache.
@@ -121,17 +131,18 @@ impl Recovered {
                     index.truncate(from);
                     continue;
                 }
+                Record::Committed(committed) => {
+                    index.state.committed = committed;
+                    continue;
+                }
                 Record::State(state) => {
-                    index.restore_state(state);
+                    index.restore_state(*state);
                     *needed = segment;
                     continue;
                 }
             };
-            index.push(Slot {
-                id,
-                segment,
-                body: content,
-            });
+            let serial = index.push(id, segment, content);
+            index.mark_synced(id.index, serial, None);
         }
         Some(())
     }

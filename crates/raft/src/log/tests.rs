@@ -17,14 +17,22 @@ use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
-use super::format::{EntryId, FRAME_HEADER_BYTES};
-use super::{GroupLog, LogSettings, SharedLog};
+use super::format::{FRAME_HEADER_BYTES, Record};
+use super::{LogPosition, LogSettings, LogStorage, Observer, SharedLog};
 use crate::GroupId;
 use crate::config::{CommandBytes, Entry, LogId, SnapshotMeta, StoredMembership, Types, Vote};
 
-fn open(directory: &TempDir, segment_bytes: u64) -> Result<(Arc<SharedLog>, GroupLog)> {
+struct Unobserved;
+
+impl Observer for Unobserved {
+    fn vote_changed(&self, _vote: Vote) {}
+    fn members_changed(&self) {}
+}
+
+fn open(directory: &TempDir, segment_bytes: u64) -> Result<(SharedLog, LogStorage)> {
     let settings = LogSettings {
         segment_bytes,
+        retained_bytes: 0,
         ..LogSettings::default()
     };
     let shared = SharedLog::open(
@@ -33,8 +41,11 @@ fn open(directory: &TempDir, segment_bytes: u64) -> Result<(Arc<SharedLog>, Grou
         settings,
         &Handle::current(),
     )?;
-    let log = shared.claim(GroupId(1))?;
-    Ok((shared, log))
+    let storage = LogStorage {
+        log: shared.group(GroupId(1)),
+        observer: Arc::new(Unobserved),
+    };
+    Ok((shared, storage))
 }
 
 /// The suite wants a state machine beside the log under test. This one has no state of its own.
@@ -100,7 +111,7 @@ impl RaftStateMachine<Types> for BareMachine {
 }
 
 struct Guard {
-    shared: Arc<SharedLog>,
+    shared: SharedLog,
     _directory: TempDir,
 }
 
@@ -112,8 +123,8 @@ impl Drop for Guard {
 
 struct Builder;
 
-impl StoreBuilder<Types, GroupLog, BareMachine, Guard> for Builder {
-    async fn build(&self) -> Result<(Guard, GroupLog, BareMachine), StorageError<Types>> {
+impl StoreBuilder<Types, LogStorage, BareMachine, Guard> for Builder {
+    async fn build(&self) -> Result<(Guard, LogStorage, BareMachine), StorageError<Types>> {
         let directory = tempfile::tempdir().unwrap();
         let (shared, log) = open(&directory, 1024).unwrap();
         let guard = Guard {
@@ -130,19 +141,14 @@ async fn passes_the_conformance_suite() {
 }
 
 fn log_id(term: u64, index: u64) -> LogId {
-    EntryId {
-        term,
-        leader: 1,
-        index,
-    }
-    .into()
+    LogPosition { term, index }.into()
 }
 
 fn text(term: u64, index: u64) -> String {
     format!("<command {index} of term {term}>")
 }
 
-async fn append(log: &mut GroupLog, term: u64, index: u64) {
+async fn append(log: &mut LogStorage, term: u64, index: u64) {
     let entry = Entry {
         log_id: log_id(term, index),
         payload: EntryPayload::Normal(CommandBytes(text(term, index).into())),
@@ -150,8 +156,8 @@ async fn append(log: &mut GroupLog, term: u64, index: u64) {
     log.blocking_append([entry]).await.unwrap();
 }
 
-fn contents(log: &GroupLog) -> Vec<String> {
-    let entries = log.read(0..u64::MAX, usize::MAX).unwrap();
+async fn contents(log: &LogStorage) -> Vec<String> {
+    let entries = log.log.read(0..u64::MAX, usize::MAX).await.unwrap();
     let text = |entry: Entry| match entry.payload {
         EntryPayload::Normal(command) => String::from_utf8(command.0.into()).unwrap(),
         other => panic!("unexpected {other}"),
@@ -170,7 +176,7 @@ async fn random_operations_read_back_after_every_restart() {
         assert_eq!(log.read_vote().await.unwrap(), vote);
         for _ in 0..20 {
             let expected = (first..terms.len()).map(|index| text(terms[index], index as u64));
-            assert_eq!(contents(&log), expected.collect::<Vec<_>>());
+            assert_eq!(contents(&log).await, expected.collect::<Vec<_>>());
             let some = (first < terms.len()).then(|| random.random_range(first..terms.len()));
             match (random.random_range(0..10), some) {
                 (0, Some(last)) => {
@@ -186,7 +192,8 @@ async fn random_operations_read_back_after_every_restart() {
                     log.purge(log_id(terms[last], last as u64)).await.unwrap();
                     first = last + 1;
                 }
-                (2, Some(last)) => log.mark_applied_below(last as u64),
+                (2, Some(last)) => log.log.mark_applied(last as u64),
+                (3, _) => log.log.release_segments(shared.retention()).unwrap(),
                 _ => {
                     append(&mut log, term, terms.len() as u64).await;
                     terms.push(term);
@@ -237,7 +244,7 @@ fn refusal(directory: &TempDir) -> String {
 }
 
 #[tokio::test]
-async fn a_torn_last_frame_is_dropped() {
+async fn the_last_frame_is_dropped_only_if_it_may_be_torn() {
     for lost in [1, 9, 30, 45] {
         for file_is_cut in [false, true] {
             let directory = twenty_commands(4096).await;
@@ -253,13 +260,16 @@ async fn a_torn_last_frame_is_dropped() {
                 bytes.truncate(end - lost);
             }
             fs::write(path, bytes).unwrap();
+            // The same loss is damage if the sync is known to have ended.
+            assert!(refusal(&directory).starts_with("log segment"));
+            fs::write(directory.path().join("synced"), b"").unwrap();
 
             let (shared, mut log) = open(&directory, 4096).unwrap();
-            assert_eq!(contents(&log).len(), 19);
+            assert_eq!(contents(&log).await.len(), 19);
             append(&mut log, 2, 19).await;
             shared.close().unwrap();
             let (shared, log) = open(&directory, 4096).unwrap();
-            assert_eq!(contents(&log)[18..], [text(1, 18), text(2, 19)]);
+            assert_eq!(contents(&log).await[18..], [text(1, 18), text(2, 19)]);
             shared.close().unwrap();
         }
     }
@@ -290,6 +300,9 @@ async fn a_missing_segment_is_refused() {
         fs::remove_file(&segments(&directory)[position]).unwrap();
         assert!(refusal(&directory).contains(message));
     }
+    let directory = twenty_commands(128).await;
+    fs::remove_file(segments(&directory).last().unwrap()).unwrap();
+    assert!(refusal(&directory).contains("is missing"));
 }
 
 #[tokio::test]
@@ -305,14 +318,32 @@ async fn an_unknown_format_version_is_refused() {
 async fn applied_commands_leave_memory_and_are_checked_when_read_back() {
     let directory = tempfile::tempdir().unwrap();
     let (shared, mut log) = open(&directory, 4096).unwrap();
-    append(&mut log, 1, 0).await;
-    let (path, mut bytes, end) = find(&directory, 0);
+    append(&mut log, 1, 1).await;
+    let (path, mut bytes, end) = find(&directory, 1);
     bytes[end - 1] ^= 1;
     fs::write(path, bytes).unwrap();
 
-    assert_eq!(contents(&log), [text(1, 0)]);
-    log.mark_applied_below(1);
-    let error = log.read(0..1, usize::MAX).unwrap_err();
+    assert_eq!(contents(&log).await, [text(1, 1)]);
+    log.log.mark_applied(1);
+    let error = log.log.read(1..2, usize::MAX).await.unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     shared.close().unwrap();
+}
+
+#[test]
+fn random_bytes_never_crash_the_decoding_of_a_record() {
+    let mut random = StdRng::seed_from_u64(3);
+    let mut decoded = 0;
+    for _ in 0..20_000 {
+        let length = random.random_range(0..40);
+        let largest = if random.random() { 5 } else { u8::MAX };
+        let bytes: Vec<u8> = (0..length)
+            .map(|_| random.random_range(0..=largest))
+            .collect();
+        if let Some((_, rest)) = Record::decode(&bytes) {
+            assert!(rest.len() < bytes.len());
+            decoded += 1;
+        }
+    }
+    assert!(decoded > 1000);
 }

@@ -3,18 +3,20 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
 
+use albireo_types::Error;
 use bytes::Bytes;
 use openraft::storage::IOFlushed;
 use parking_lot::{Condvar, Mutex};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, SetOnce, mpsc};
 
 use super::LogSettings;
 use super::files::{ActiveSegment, Chore, Janitor, Location, Segments};
-use super::format::{EntryId, FRAME_HEADER_BYTES, GroupState, Record};
-use super::group_log::GroupIndex;
+use super::format::{FRAME_HEADER_BYTES, GroupState, LogPosition, Record, StoredMembers};
+use super::group_log::GroupLog;
 use super::recovery::Recovered;
 use crate::GroupId;
 use crate::config::Types;
@@ -27,22 +29,46 @@ const FULL_FRAME_BYTES: usize = 8 << 20;
 const BULK_FRAME_BYTES: usize = 256 << 10;
 
 pub(super) enum Job {
-    Command {
-        group: GroupId,
-        id: EntryId,
-        bytes: Bytes,
-        /// Is told where the command lies.
-        index: Arc<Mutex<GroupIndex>>,
+    Entry {
+        /// Is told when the entry is synced, and where.
+        log: GroupLog,
+        id: LogPosition,
+        serial: u64,
+        content: Content,
     },
     Record(GroupId, Record),
     State {
         group: GroupId,
-        state: GroupState,
+        state: Box<GroupState>,
         /// Once this record is durable, the group needs no older segment.
         oldest_segment: u64,
     },
+    /// Goes into one frame, so that a crash leaves all of it or none.
+    Atomic(Vec<Job>),
     /// Is completed when all that was queued before it is durable.
     Report(IOFlushed<Types>),
+}
+
+pub(super) enum Content {
+    Blank,
+    Members(StoredMembers),
+    Command(Bytes),
+}
+
+/// An entry of the frame that is being written.
+struct Written {
+    log: GroupLog,
+    index: u64,
+    serial: u64,
+    location: Option<Location>,
+}
+
+/// What the writer tells the host.
+#[derive(Default)]
+pub(crate) struct Signals {
+    pub checkpoint_due: Notify,
+    pub failure: SetOnce<Error>,
+    pub fsyncs: AtomicU64,
 }
 
 #[derive(Default)]
@@ -85,7 +111,7 @@ impl Queue {
     }
 }
 
-type Reports = (Vec<IOFlushed<Types>>, Option<Arc<io::Error>>);
+type Reports = (Vec<IOFlushed<Types>>, Option<Error>);
 
 pub(super) struct Writer {
     segments: Arc<Segments>,
@@ -97,8 +123,10 @@ pub(super) struct Writer {
     needed: HashMap<GroupId, u64>,
     deleted_below: u64,
     bytes_since_checkpoint: u64,
-    checkpoint_due: Arc<Notify>,
+    signals: Arc<Signals>,
     frame: Vec<u8>,
+    written: Vec<Written>,
+    needs_changed: bool,
 }
 
 impl Writer {
@@ -106,7 +134,7 @@ impl Writer {
         segments: Arc<Segments>,
         recovered: &Recovered,
         settings: LogSettings,
-        checkpoint_due: Arc<Notify>,
+        signals: Arc<Signals>,
     ) -> io::Result<Writer> {
         Ok(Writer {
             // A new segment leaves the remains of a torn frame behind for good.
@@ -118,8 +146,10 @@ impl Writer {
             needed: recovered.needed.clone(),
             deleted_below: 0,
             bytes_since_checkpoint: recovered.unpurged_bytes,
-            checkpoint_due,
+            signals,
             frame: Vec::new(),
+            written: Vec::new(),
+            needs_changed: false,
         })
     }
 
@@ -141,11 +171,12 @@ impl Writer {
         let mut failure = None;
         while queue.take(&mut jobs) {
             let mut reports = Vec::new();
-            if failure.is_none() {
-                failure = self
-                    .write_frame(&mut jobs, &mut reports)
-                    .err()
-                    .map(Arc::new);
+            if failure.is_none()
+                && let Err(error) = self.write_frame(&mut jobs, &mut reports)
+            {
+                let error = Error::from(error).with_context("writing the replication log");
+                let _ = self.signals.failure.set(error.clone());
+                failure = Some(error);
             }
             if failure.is_some() {
                 reports.extend(jobs.drain(..).filter_map(|job| match job {
@@ -157,9 +188,8 @@ impl Writer {
             let _ = finished.send((reports, failure.clone()));
         }
         let result = match failure {
-            Some(error) => Err(io::Error::new(error.kind(), error)),
-            // After an empty frame, damage to the last real one cannot be taken for a torn write.
-            None => self.write_frame(&mut jobs, &mut Vec::new()),
+            Some(error) => Err(io::Error::other(error)),
+            None => self.segments.sync_witness(),
         };
         result.and(self.janitor.finish())
     }
@@ -173,35 +203,14 @@ impl Writer {
         if full || !self.active.preallocated && self.segments.has_spare() {
             self.active = self.segments.start(self.active.end)?;
             self.spare_requested &= !self.active.preallocated;
+            self.janitor.ask(Chore::SyncWitness);
         }
         self.frame.clear();
         self.frame.resize(FRAME_HEADER_BYTES, 0);
-        let mut needs_changed = false;
         while let Some(job) = jobs.pop_front_if(|job| {
             self.frame.len() < FULL_FRAME_BYTES || matches!(job, Job::Report(_))
         }) {
-            match job {
-                Job::Command {
-                    group,
-                    id,
-                    bytes,
-                    index,
-                } => {
-                    let location = self.add_command(group, id, &bytes)?;
-                    index.lock().set_location(id, location);
-                }
-                Job::Record(group, record) => self.add_record(group, &record)?,
-                Job::State {
-                    group,
-                    state,
-                    oldest_segment,
-                } => {
-                    self.add_record(group, &Record::State(state))?;
-                    self.needed.insert(group, oldest_segment);
-                    needs_changed = true;
-                }
-                Job::Report(report) => reports.push(report),
-            }
+            self.add(job, reports)?;
         }
 
         let active = &mut self.active;
@@ -209,7 +218,58 @@ impl Writer {
         active.file.write_at(active.end, &self.frame)?;
         active.file.sync()?;
         active.end += self.frame.len() as u64;
-        self.plan_upkeep(needs_changed);
+        self.segments.write_witness(active)?;
+        self.signals.fsyncs.fetch_add(1, Ordering::Relaxed);
+        for entry in self.written.drain(..) {
+            entry
+                .log
+                .mark_synced(entry.index, entry.serial, entry.location);
+        }
+        self.plan_upkeep();
+        Ok(())
+    }
+
+    fn add(&mut self, job: Job, reports: &mut Vec<IOFlushed<Types>>) -> io::Result<()> {
+        match job {
+            Job::Entry {
+                log,
+                id,
+                serial,
+                content,
+            } => {
+                let group = log.group();
+                let mut location = None;
+                match content {
+                    Content::Blank => self.add_record(group, &Record::Blank(id))?,
+                    Content::Members(members) => {
+                        self.add_record(group, &Record::Members(id, members))?
+                    }
+                    Content::Command(bytes) => {
+                        location = Some(self.add_command(group, id, &bytes)?)
+                    }
+                }
+                self.written.push(Written {
+                    log,
+                    index: id.index,
+                    serial,
+                    location,
+                });
+            }
+            Job::Record(group, record) => self.add_record(group, &record)?,
+            Job::State {
+                group,
+                state,
+                oldest_segment,
+            } => {
+                self.add_record(group, &Record::State(state))?;
+                self.needed.insert(group, oldest_segment);
+                self.needs_changed = true;
+            }
+            Job::Atomic(jobs) => jobs
+                .into_iter()
+                .try_for_each(|job| self.add(job, reports))?,
+            Job::Report(report) => reports.push(report),
+        }
         Ok(())
     }
 
@@ -220,7 +280,12 @@ impl Writer {
         record.encode(group, &mut self.frame)
     }
 
-    fn add_command(&mut self, group: GroupId, id: EntryId, bytes: &[u8]) -> io::Result<Location> {
+    fn add_command(
+        &mut self,
+        group: GroupId,
+        id: LogPosition,
+        bytes: &[u8],
+    ) -> io::Result<Location> {
         let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
         let crc = crc32fast::hash(bytes);
         self.add_record(group, &Record::Command { id, length, crc })?;
@@ -234,22 +299,22 @@ impl Writer {
         })
     }
 
-    fn plan_upkeep(&mut self, needs_changed: bool) {
+    fn plan_upkeep(&mut self) {
         self.bytes_since_checkpoint += self.frame.len() as u64;
         if self.bytes_since_checkpoint >= self.settings.checkpoint_bytes {
             self.bytes_since_checkpoint = 0;
-            self.checkpoint_due.notify_one();
+            self.signals.checkpoint_due.notify_one();
         }
 
         let size = self.settings.segment_bytes;
-        let small = (FRAME_HEADER_BYTES + 1..BULK_FRAME_BYTES).contains(&self.frame.len());
+        let small = self.frame.len() < BULK_FRAME_BYTES;
         let spare_needed_soon = !self.active.preallocated || self.active.end > size / 2;
         if small && spare_needed_soon && !self.spare_requested {
             self.spare_requested = true;
             self.janitor.ask(Chore::PrepareSpare { size });
         }
 
-        if needs_changed
+        if std::mem::take(&mut self.needs_changed)
             && let Some(&oldest) = self.needed.values().min()
             && oldest > self.deleted_below
         {
@@ -272,7 +337,7 @@ async fn deliver_reports(mut finished: mpsc::UnboundedReceiver<Reports>) {
         for report in reports {
             report.io_completed(match &failure {
                 None => Ok(()),
-                Some(error) => Err(io::Error::new(error.kind(), error.clone())),
+                Some(error) => Err(io::Error::other(error.clone())),
             });
         }
     }

@@ -1,0 +1,43 @@
+//! What many groups and many entries cost, in messages and fsyncs.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use super::cluster::{Cluster, wait_until};
+use crate::LogSettings;
+
+const GROUPS: u64 = 200;
+
+fn messages(cluster: &Cluster, node: usize) -> u64 {
+    cluster.node(node).network.counters().messages_sent
+}
+
+#[tokio::test]
+async fn many_groups_share_fsyncs_fail_over_together_and_then_fall_silent() {
+    let mut cluster = Cluster::new(3, LogSettings::default()).await;
+    let ids: Vec<u64> = (0..GROUPS).collect();
+    cluster.found(&ids, &[0, 1, 2]).await;
+    join_all(ids.iter().map(|&id| cluster.move_leader(id, 0))).await;
+    let fsyncs = cluster.host(1).counters().fsyncs;
+
+    cluster.crash(0);
+    let leaders = join_all(ids.iter().map(|&id| cluster.leader(id))).await;
+    for (&id, &(leader, term)) in ids.iter().zip(&leaders) {
+        wait_until("a lease", || cluster.group(leader, id).has_lease(term)).await;
+    }
+    let led_by_one = leaders.iter().filter(|(leader, _)| *leader == 1).count() as u64;
+    assert!(
+        (GROUPS / 10..GROUPS * 9 / 10).contains(&led_by_one),
+        "{led_by_one}"
+    );
+    // Alone, each election would take three.
+    assert!(cluster.host(1).counters().fsyncs - fsyncs < 2 * GROUPS);
+
+    sleep(Duration::from_secs(1)).await;
+    let before = (messages(&cluster, 1), cluster.host(1).counters());
+    sleep(Duration::from_secs(1)).await;
+    assert!(messages(&cluster, 1) - before.0 < GROUPS / 2);
+    assert_eq!(cluster.host(1).counters(), before.1);
+}
