@@ -1,27 +1,18 @@
-//! Snapshots, point reads, locks, writes and savepoints.
+//! Snapshots, point reads, writes and savepoints.
 
 use std::sync::Arc;
 
 use albireo_cluster::Snapshot;
-use albireo_schema::Table;
-use albireo_shard::{
-    Claim, Get, GetMany, Lock, LockMode, LockOwner, Shard, TableLock, TransactionId, WaitPolicy,
-};
+use albireo_shard::{Get, GetMany};
 use albireo_storage::{Entries, KeyRange, Keyspace};
-use albireo_types::{ColumnId, CommitTs, Error, Result, ShardId, SqlState};
+use albireo_types::{CommitTs, Error, Result, SqlState};
 use bytes::Bytes;
-use smallvec::SmallVec;
 
 use crate::buffer::WriteBuffer;
 use crate::database::Database;
+use crate::locks::Locks;
 use crate::reads::ReadSet;
-
-/// What a shard spends on a row lock, and on the lock of an inserted row.
-const ROW_LOCK_BYTES: usize = 128;
-const INSERT_LOCK_BYTES: usize = 32;
-
-/// The shard knows which table locks a transaction holds. Remembering the latest ones only saves asking it.
-const REMEMBERED_TABLE_LOCKS: usize = 16;
+use crate::routing::{Search, Setback, gather};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Isolation {
@@ -35,7 +26,7 @@ pub enum Isolation {
 /// It holds back garbage collection while it lives.
 #[derive(Clone)]
 pub struct ReadView {
-    snapshot: Arc<Snapshot>,
+    pub(crate) snapshot: Arc<Snapshot>,
     pub(crate) step: u64,
     is_tracked: bool,
 }
@@ -44,6 +35,12 @@ impl ReadView {
     #[inline]
     pub fn timestamp(&self) -> CommitTs {
         self.snapshot.timestamp()
+    }
+
+    /// Two views with the same stamp see the same catalog.
+    #[inline]
+    pub fn catalog_stamp(&self) -> CommitTs {
+        self.snapshot.catalog_stamp()
     }
 
     /// The same view, for reads that SERIALIZABLE need not validate.
@@ -62,85 +59,33 @@ pub struct Savepoint {
     lock_bytes: usize,
 }
 
-/// A row that was just locked.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Locked {
-    /// The newest version, which may be the transaction's own.
-    pub value: Option<Bytes>,
-    pub change: Change,
-}
-
-/// Why a locked row's newest version is not the one that the view sees.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    None,
-    ByOthers,
-    ByThisStatement,
-}
-
-/// The shards at which a transaction may hold locks. Dropping this frees them.
-pub(crate) struct Participants {
-    pub database: Database,
-    pub transaction: TransactionId,
-    pub shards: SmallVec<[ShardId; 2]>,
-}
-
-impl Participants {
-    pub fn enlist<'a>(&mut self, shard: &'a Shard) -> &'a Shard {
-        if !self.shards.contains(&shard.id()) {
-            self.shards.push(shard.id());
-        }
-        shard
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &Shard> {
-        self.shards.iter().filter_map(|&id| self.database.shard(id))
-    }
-}
-
-impl Drop for Participants {
-    fn drop(&mut self) {
-        for shard in self.iter() {
-            shard.release(self.transaction);
-        }
-    }
-}
-
 /// An open transaction. Dropping it rolls it back. Dropping one of its futures leaves it usable, with at most some
 /// of the locks that were asked for.
 pub struct Transaction {
     pub(crate) database: Database,
-    pub(crate) participants: Participants,
+    pub(crate) locks: Locks,
     pub(crate) buffer: WriteBuffer,
     pub(crate) reads: ReadSet,
     pub(crate) isolation: Isolation,
     /// The one snapshot of the levels above READ COMMITTED.
     pub(crate) snapshot: Option<Arc<Snapshot>>,
+    pub(crate) changes_catalog: bool,
+    pub(crate) step: u64,
     has_started: bool,
-    step: u64,
-    table_locks: SmallVec<[(u64, TableLock, u64); 4]>,
 }
 
 impl Transaction {
-    pub(crate) fn new(
-        database: Database,
-        transaction: TransactionId,
-        isolation: Isolation,
-    ) -> Transaction {
+    pub(crate) fn new(database: Database, isolation: Isolation) -> Transaction {
         Transaction {
-            participants: Participants {
-                database: database.clone(),
-                transaction,
-                shards: SmallVec::new(),
-            },
-            buffer: WriteBuffer::new(database.memory()),
+            locks: Locks::default(),
+            buffer: WriteBuffer::new(database.memory(), database.spill_settings()),
             database,
             reads: ReadSet::default(),
             isolation,
             snapshot: None,
-            has_started: false,
+            changes_catalog: false,
             step: 0,
-            table_locks: SmallVec::new(),
+            has_started: false,
         }
     }
 
@@ -157,13 +102,34 @@ impl Transaction {
         Ok(())
     }
 
+    /// Makes the commit change the catalog stamp of all later snapshots.
+    pub fn changes_catalog(&mut self) {
+        self.changes_catalog = true;
+    }
+
     pub fn has_writes(&self) -> bool {
         !self.buffer.is_empty()
+    }
+
+    pub fn has_writes_to(&self, space: Keyspace) -> bool {
+        self.buffer
+            .logs
+            .get(&space)
+            .is_some_and(|log| log.len() > 0)
     }
 
     /// Whether a SERIALIZABLE transaction has looked at this key, present or not.
     pub fn has_read(&self, space: Keyspace, key: &[u8]) -> bool {
         self.reads.covers(space, key)
+    }
+
+    /// Counts rows that were read without the transaction, at the view's snapshot, as read by it.
+    pub fn note_read(&mut self, view: &ReadView, space: Keyspace, ranges: &[KeyRange]) {
+        if self.tracks(view) {
+            for range in ranges {
+                self.reads.add_range(space, range.clone());
+            }
+        }
     }
 
     /// Dropping or replacing a keyspace changes none of its keys, so SERIALIZABLE would miss it. This names, for each
@@ -183,22 +149,21 @@ impl Transaction {
         self.step
     }
 
-    fn lock_owner(&self) -> LockOwner {
-        LockOwner {
-            transaction: self.participants.transaction,
-            step: self.step,
-        }
-    }
-
     pub(crate) fn tracks(&self, view: &ReadView) -> bool {
         view.is_tracked && self.isolation == Isolation::Serializable
+    }
+
+    pub(crate) async fn new_snapshot(&mut self) -> Result<Arc<Snapshot>> {
+        let snapshot = self.database.master().snapshot().await?;
+        self.locks.latest_snapshot = snapshot.timestamp();
+        Ok(Arc::new(snapshot))
     }
 
     /// A view of the writes so far, at a new snapshot under READ COMMITTED and otherwise at the first one.
     pub async fn start_statement(&mut self) -> Result<ReadView> {
         let snapshot = match &self.snapshot {
             Some(snapshot) => snapshot.clone(),
-            None => Arc::new(self.database.master().snapshot().await?),
+            None => self.new_snapshot().await?,
         };
         if self.isolation != Isolation::ReadCommitted {
             self.snapshot.get_or_insert_with(|| snapshot.clone());
@@ -221,28 +186,32 @@ impl Transaction {
 
     /// An untracked view of the writes so far, at a new snapshot whatever the isolation level.
     pub async fn latest_view(&mut self) -> Result<ReadView> {
-        let snapshot = Arc::new(self.database.master().snapshot().await?);
         Ok(ReadView {
-            snapshot,
+            snapshot: self.new_snapshot().await?,
             step: self.next_step(),
             is_tracked: false,
         })
     }
 
     /// Answers a read from the transaction's own writes if it can, and otherwise notes it for validation.
-    fn read_own(&mut self, view: &ReadView, space: Keyspace, key: &[u8]) -> Option<Option<Bytes>> {
+    pub fn read_own(
+        &mut self,
+        view: &ReadView,
+        space: Keyspace,
+        key: &[u8],
+    ) -> Result<Option<Option<Bytes>>> {
         if let Some(log) = self.buffer.logs.get_mut(&space) {
-            if let Some(position) = log.find(key, log.length_before(view.step)) {
-                return Some(log.value(position).map(Bytes::copy_from_slice));
+            if let Some(written) = log.find(key, log.length_before(view.step))? {
+                return Ok(Some(written.value.map(Bytes::copy_from_slice)));
             }
             if log.is_new {
-                return Some(None);
+                return Ok(Some(None));
             }
         }
         if self.tracks(view) {
             self.reads.add_key(space, key);
         }
-        None
+        Ok(None)
     }
 
     pub async fn get(
@@ -251,17 +220,10 @@ impl Transaction {
         space: Keyspace,
         key: &[u8],
     ) -> Result<Option<Bytes>> {
-        if let Some(own) = self.read_own(view, space, key) {
-            return Ok(own);
+        match self.read_own(view, space, key)? {
+            Some(own) => Ok(own),
+            None => self.database.get(space, key, view.timestamp()).await,
         }
-        self.database
-            .route(space)?
-            .get(Get {
-                space,
-                key,
-                at: view.timestamp(),
-            })
-            .await
     }
 
     pub async fn get_many(
@@ -270,130 +232,21 @@ impl Transaction {
         space: Keyspace,
         keys: &[impl AsRef<[u8]>],
     ) -> Result<Vec<Option<Bytes>>> {
-        let mut request = GetMany {
-            space,
-            keys: Entries::new(),
-            at: view.timestamp(),
-        };
+        let mut missing = Entries::new();
         let mut own = Vec::with_capacity(keys.len());
         for key in keys.iter().map(AsRef::as_ref) {
-            let value = self.read_own(view, space, key);
+            let value = self.read_own(view, space, key)?;
             if value.is_none() {
-                request.keys.push(key, &[]);
+                missing.push(key, &[]);
             }
             own.push(value);
         }
-        let mut stored = self
-            .database
-            .route(space)?
-            .get_many(&request)
-            .await?
-            .into_iter();
+        let stored = self.database.get_many(space, &missing, view.timestamp());
+        let mut stored = stored.await?.into_iter();
         Ok(own
             .into_iter()
             .map(|own| own.or_else(|| stored.next()).flatten())
             .collect())
-    }
-
-    /// Reads the column copy of a table, which holds exactly the rows that a scan of `space` would return.
-    pub async fn column_scan(
-        &mut self,
-        view: &ReadView,
-        space: Keyspace,
-        table: &Table,
-        columns: &[ColumnId],
-    ) -> Result<albireo_columnar::Scan> {
-        if self.tracks(view) {
-            self.reads.add_range(space, KeyRange::ALL);
-        }
-        let mut copy_memory = self.database.memory().reservation();
-        let mut own_writes = Entries::new();
-        if let Some(log) = self.buffer.logs.get_mut(&space) {
-            copy_memory.grow(log.bytes())?;
-            own_writes = log.copy_sorted(log.length_before(view.step));
-        }
-        self.database
-            .route(space)?
-            .column_scan(space, (table, columns), view.timestamp(), own_writes)
-            .await
-    }
-
-    /// Locks a key, whether or not it has a value. Returns `None` if it was skipped.
-    pub async fn lock(
-        &mut self,
-        view: &ReadView,
-        space: Keyspace,
-        key: &[u8],
-        mode: LockMode,
-        wait: WaitPolicy,
-    ) -> Result<Option<Locked>> {
-        let mut newest = None;
-        if !self.buffer.is_new(space) {
-            self.buffer.charge_locks(ROW_LOCK_BYTES)?;
-            let request = Lock {
-                owner: self.lock_owner(),
-                space,
-                key,
-                mode,
-                wait,
-                at: view.timestamp(),
-            };
-            let shard = self.participants.enlist(self.database.route(space)?);
-            let Some(stored) = shard.lock(request).await? else {
-                return Ok(None);
-            };
-            newest = stored;
-        }
-        if let Some(log) = self.buffer.logs.get_mut(&space)
-            && let Some(position) = log.find(key, log.len())
-        {
-            let is_seen = position < log.length_before(view.step);
-            let change = if is_seen {
-                Change::None
-            } else {
-                Change::ByThisStatement
-            };
-            return Ok(Some(Locked {
-                value: log.value(position).map(Bytes::copy_from_slice),
-                change,
-            }));
-        }
-        // The lock does not make tracking needless: a rollback to a savepoint may free it.
-        if self.tracks(view) {
-            self.reads.add_key(space, key);
-        }
-        let is_seen = newest
-            .as_ref()
-            .is_none_or(|newest| newest.committed <= view.timestamp());
-        let change = if is_seen {
-            Change::None
-        } else {
-            Change::ByOthers
-        };
-        Ok(Some(Locked {
-            value: newest.and_then(|newest| newest.value),
-            change,
-        }))
-    }
-
-    pub async fn lock_table(&mut self, table: u64, lock: TableLock) -> Result<()> {
-        if self
-            .table_locks
-            .iter()
-            .any(|&(held, mode, _)| held == table && mode >= lock)
-        {
-            return Ok(());
-        }
-        let owner = self.lock_owner();
-        self.participants
-            .enlist(self.database.first_shard()?)
-            .lock_table(owner, table, lock)
-            .await?;
-        if self.table_locks.len() == REMEMBERED_TABLE_LOCKS {
-            self.table_locks.remove(0);
-        }
-        self.table_locks.push((table, lock, owner.step));
-        Ok(())
     }
 
     /// Buffers a write. The caller holds the key's lock, or knows that no other transaction can write the key.
@@ -417,56 +270,34 @@ impl Transaction {
         entries
             .iter()
             .try_for_each(|(key, value)| Entries::check_size(key, value))?;
-        let stored = match unique && !self.buffer.is_new(space) {
-            true => self.claim(space, entries).await?,
-            false => Vec::new(),
-        };
-        let charged = self.buffer.write_bytes;
+        if entries.is_empty() {
+            return Ok(None);
+        }
+        let mut stored = Vec::new();
+        match unique {
+            _ if self.buffer.is_new(space) => {}
+            true => stored = self.claim(space, entries).await?,
+            false => self.take_declared_lock(space, entries.key(0)).await?,
+        }
         let log = self
             .buffer
             .make_room(space, entries.len(), entries.bytes())?;
         let length = log.len();
         for (index, (key, value)) in entries.iter().enumerate() {
-            let is_duplicate = unique
-                && match log.find(key, log.len()) {
-                    Some(position) => log.value(position).is_some(),
+            let is_duplicate = match unique {
+                true => log.find(key, log.len()).map(|written| match written {
+                    Some(written) => written.value.is_some(),
                     None => stored.binary_search(&index).is_ok(),
-                };
-            if is_duplicate {
+                }),
+                false => Ok(false),
+            };
+            if !matches!(is_duplicate, Ok(false)) {
                 log.truncate(length);
-                self.buffer.write_bytes = charged;
-                return Ok(Some(index));
+                return is_duplicate.map(|_| Some(index));
             }
             log.push(self.step, key, Some(value));
         }
         Ok(None)
-    }
-
-    /// Locks the keys of `entries`, and returns the sorted indexes of those that have a committed value.
-    async fn claim(&mut self, space: Keyspace, entries: &Entries) -> Result<Vec<usize>> {
-        self.buffer
-            .charge_locks(entries.len() * INSERT_LOCK_BYTES)?;
-        let mut order: Vec<usize> = (0..entries.len()).collect();
-        order.sort_by_key(|&index| entries.key(index));
-        let mut keys = Entries::with_capacity(entries.len(), entries.keys().map(<[u8]>::len).sum());
-        for &index in &order {
-            keys.push(entries.key(index), &[]);
-        }
-        let request = Claim {
-            owner: self.lock_owner(),
-            space,
-            keys,
-        };
-        let mut stored = self
-            .participants
-            .enlist(self.database.route(space)?)
-            .claim(&request)
-            .await?;
-        for index in &mut stored {
-            *index = order[*index];
-        }
-        stored.sort_unstable();
-        Ok(stored)
     }
 
     /// Declares that this transaction made `space`. Nobody else can see it, so it has no rows and needs no locks.
@@ -485,24 +316,77 @@ impl Transaction {
 
     /// Undoes the writes made since `savepoint`, and frees the locks taken since.
     pub fn rollback_to(&mut self, savepoint: Savepoint) {
-        let Savepoint {
-            step,
-            write_bytes,
-            lock_bytes,
-        } = savepoint;
-        self.buffer.undo_from(step, write_bytes, lock_bytes);
-        self.table_locks.retain(|&mut (_, _, taken)| taken < step);
-        for shard in self.participants.iter() {
-            shard.release_from(LockOwner {
-                transaction: self.participants.transaction,
-                step,
-            });
-        }
+        self.buffer
+            .undo_from(savepoint.step, savepoint.write_bytes, savepoint.lock_bytes);
+        let until = self.next_step();
+        self.locks
+            .release_from(&self.database, savepoint.step, until);
     }
 
     /// Undoes the writes made since `savepoint`, but keeps the locks.
     pub fn undo_writes(&mut self, savepoint: Savepoint) {
         self.buffer
             .undo_from(savepoint.step, savepoint.write_bytes, usize::MAX);
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.locks.release(&self.database);
+    }
+}
+
+impl Database {
+    #[inline]
+    pub(crate) async fn get(
+        &self,
+        space: Keyspace,
+        key: &[u8],
+        at: CommitTs,
+    ) -> Result<Option<Bytes>> {
+        let request = Get {
+            space,
+            key: albireo_shard::Key::from_slice(key),
+            at,
+        };
+        self.call(space.dataspace, &space.routing_key(key), &request)
+            .await
+    }
+
+    /// The value of each key of `batch`.
+    pub(crate) async fn get_many(
+        &self,
+        space: Keyspace,
+        batch: &Entries,
+        at: CommitTs,
+    ) -> Result<Vec<Option<Bytes>>> {
+        let mut values = vec![None; batch.len()];
+        let (mut pending, mut search) = (Vec::from_iter(0..batch.len()), Search::default());
+        while !pending.is_empty() {
+            let shares = self
+                .share_out(space, batch, std::mem::take(&mut pending))
+                .await?;
+            let calls = shares.into_iter().map(|share| async move {
+                let keys = share.keys(batch);
+                let answer = self.ask(&share.target, &GetMany { space, keys, at }).await;
+                (share, answer)
+            });
+            let mut setback = Setback::default();
+            for (share, answer) in gather(calls).await {
+                match answer {
+                    Ok(found) => share
+                        .indexes
+                        .into_iter()
+                        .zip(found)
+                        .for_each(|(index, value)| values[index] = value),
+                    Err(rejection) => {
+                        setback.note(share.target.shard(), rejection);
+                        pending.extend(share.indexes);
+                    }
+                }
+            }
+            setback.wait(self, &mut search).await?;
+        }
+        Ok(values)
     }
 }

@@ -1,163 +1,54 @@
 //! A transaction's writes to one keyspace, in the order in which it made them.
 //!
-//! The log is only appended to or cut short, so a reader's view of it is just a length, and so is a savepoint.
-//! Indexes are built only when someone reads:
-//!
-//! - As long as the keys arrive in ascending order, as those of most loads do, the log is its own index.
-//! - After that, a hash table finds the newest write of a key, and each write points to the one before.
-//! - For scans and the commit, `order` keeps the positions in sorted runs.
-
-use std::hash::BuildHasher;
+//! The log is only appended to or cut short, so a reader's view of it is just a length, and so is a savepoint. Its
+//! newest writes are held in memory. Older ones may have been spilled, as sorted runs that each cover one stretch.
 
 use albireo_storage::{Entries, KeyRange};
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
+use albireo_types::Result;
 use smallvec::SmallVec;
 
-use super::order::{Merge, SortedRuns};
+use super::held::HeldWrites;
+use super::sorted::Sorted;
+use super::spill::{Run, SpillSettings};
 
 /// The index of a write in its log.
 pub(crate) type Position = u32;
 
-/// A page is never moved once it is full, so a large log does not need twice its size in order to grow.
-const PAGE_WRITES: usize = 4096;
+/// So many runs of one generation are merged. A write is thus copied once more each time that the log grows by this
+/// factor, and a lookup asks fewer than this many runs for each generation.
+const MERGED_RUNS: usize = 8;
 
-/// This many unordered writes are searched without a hash table.
-const UNHASHED_WRITES: Position = 8;
-
-#[derive(Default)]
-pub(crate) struct Pages {
-    pages: SmallVec<[Entries; 1]>,
-    length: Position,
-}
-
-impl Pages {
-    #[inline]
-    pub fn key(&self, position: Position) -> &[u8] {
-        self.pages[position as usize / PAGE_WRITES].key(position as usize % PAGE_WRITES)
-    }
-
-    #[inline]
-    pub fn value(&self, position: Position) -> Option<&[u8]> {
-        self.pages[position as usize / PAGE_WRITES].value(position as usize % PAGE_WRITES)
-    }
-
-    /// Among the first `ascending` writes, the position of the first whose key is not below `key`.
-    pub fn lower_bound(&self, ascending: Position, key: &[u8]) -> Position {
-        if ascending == 0 || self.key(ascending - 1) < key {
-            return ascending;
-        }
-        let (mut low, mut high) = (0, ascending);
-        while low < high {
-            let middle = low + (high - low) / 2;
-            match self.key(middle) < key {
-                true => low = middle + 1,
-                false => high = middle,
-            }
-        }
-        low
-    }
-
-    fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
-        let page = self.length as usize / PAGE_WRITES;
-        if page == self.pages.len() {
-            let next = match self.pages.last_mut() {
-                None => Entries::new(),
-                Some(full) => {
-                    full.shrink_to_fit();
-                    Entries::with_capacity(
-                        PAGE_WRITES,
-                        (full.bytes() + full.bytes() / 16).min(4 << 20),
-                    )
-                }
-            };
-            self.pages.push(next);
-        }
-        self.pages[page].push_write(key, value);
-        self.length += 1;
-    }
-
-    fn truncate(&mut self, length: Position) {
-        self.pages.truncate(length as usize / PAGE_WRITES + 1);
-        if let Some(page) = self.pages.get_mut(length as usize / PAGE_WRITES) {
-            page.truncate(length as usize % PAGE_WRITES);
-        }
-        self.length = length;
-    }
-}
-
-/// Finds keys among the writes that follow the ascending ones.
-#[derive(Default)]
-struct KeyIndex {
-    hasher: RandomState,
-    /// Part of the key's hash, so that growing reads no keys, and the key's newest position.
-    newest: HashTable<(u32, Position)>,
-    /// For each indexed write, the previous indexed write of its key, or itself.
-    previous: Vec<Position>,
-}
-
-/// The table takes its bucket from the low bits and its tag from the high ones.
-fn widen(hash: u32) -> u64 {
-    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
-impl KeyIndex {
-    fn entry(&mut self, pages: &Pages, key: &[u8]) -> (u32, Entry<'_, (u32, Position)>) {
-        let hash = self.hasher.hash_one(key) as u32;
-        let is_key =
-            |&(other, position): &(u32, Position)| other == hash && pages.key(position) == key;
-        (
-            hash,
-            self.newest
-                .entry(widen(hash), is_key, |&(hash, _)| widen(hash)),
-        )
-    }
-
-    fn add(&mut self, pages: &Pages, position: Position) {
-        let (hash, entry) = self.entry(pages, pages.key(position));
-        let newest = &mut entry.or_insert((hash, position)).into_mut().1;
-        let previous = std::mem::replace(newest, position);
-        self.previous.push(previous);
-    }
-
-    fn remove_last(&mut self, pages: &Pages, position: Position) {
-        let previous = self.previous.pop().unwrap_or(position);
-        if let (_, Entry::Occupied(mut entry)) = self.entry(pages, pages.key(position)) {
-            match previous == position {
-                true => drop(entry.remove()),
-                false => entry.get_mut().1 = previous,
-            }
-        }
-    }
+/// One write of a key.
+pub(crate) struct Written<'a> {
+    pub position: Position,
+    /// `None` is a deletion.
+    pub value: Option<&'a [u8]>,
 }
 
 #[derive(Default)]
 pub(crate) struct WriteLog {
     /// The keyspace was made by this transaction.
     pub is_new: bool,
-    pages: Pages,
-    /// How many writes at the start have strictly ascending keys.
-    ascending: Position,
     /// Each step that wrote, with the position of its first write.
     steps: SmallVec<[(u64, Position); 2]>,
-    index: KeyIndex,
-    runs: SortedRuns,
+    /// From old to new. They cover the positions before `first_held`.
+    spilled: Vec<Run>,
+    first_held: Position,
+    held: HeldWrites,
 }
 
 impl WriteLog {
     pub fn len(&self) -> Position {
-        self.pages.length
+        self.first_held + self.held.len()
     }
 
-    /// The bytes of all keys and values, overwritten ones included.
+    /// At least the bytes of all keys and values, overwritten and spilled ones included.
     pub fn bytes(&self) -> usize {
-        self.pages.pages.iter().map(Entries::bytes).sum()
+        self.held.bytes() + self.spilled.iter().map(Run::bytes).sum::<usize>()
     }
 
-    /// The value written, or `None` for a deletion.
-    pub fn value(&self, position: Position) -> Option<&[u8]> {
-        self.pages.value(position)
+    pub(super) fn held(&self) -> &HeldWrites {
+        &self.held
     }
 
     /// How many writes were made before `step`.
@@ -169,90 +60,104 @@ impl WriteLog {
     }
 
     pub fn push(&mut self, step: u64, key: &[u8], value: Option<&[u8]>) {
-        let position = self.len();
         if self.steps.last().is_none_or(|&(last, _)| last != step) {
-            self.steps.push((step, position));
+            self.steps.push((step, self.len()));
         }
-        if self.ascending == position && (position == 0 || self.pages.key(position - 1) < key) {
-            self.ascending += 1;
-        }
-        self.pages.push(key, value);
+        self.held.push(key, value);
     }
 
     pub fn truncate(&mut self, length: Position) {
         if length >= self.len() {
             return;
         }
-        if length <= self.ascending {
-            self.ascending = length;
-            self.index = KeyIndex::default();
-        }
-        for position in (length..self.indexed_length()).rev() {
-            self.index.remove_last(&self.pages, position);
-        }
-        self.runs.truncate(length);
         self.steps
             .truncate(self.steps.partition_point(|&(_, first)| first < length));
-        self.pages.truncate(length);
-    }
-
-    fn indexed_length(&self) -> Position {
-        self.ascending + self.index.previous.len() as Position
+        self.held.truncate(length.saturating_sub(self.first_held));
+        if length < self.first_held {
+            self.first_held = length;
+            self.spilled.retain(|run| run.covers.start < length);
+            if let Some(last) = self.spilled.last_mut() {
+                last.covers.end = length;
+            }
+        }
     }
 
     /// The newest write of `key` among the first `length`.
-    pub fn find(&mut self, key: &[u8], length: Position) -> Option<Position> {
-        if length > self.ascending
-            && let Some(position) = self.find_unordered(key, length)
-        {
-            return Some(position);
+    #[inline]
+    pub fn find(&mut self, key: &[u8], length: Position) -> Result<Option<Written<'_>>> {
+        if let Some(position) = self.held.find(key, length.saturating_sub(self.first_held)) {
+            return Ok(Some(Written {
+                position: self.first_held + position,
+                value: self.held.value(position),
+            }));
         }
-        let ascending = self.ascending.min(length);
-        let position = self.pages.lower_bound(ascending, key);
-        (position < ascending && self.pages.key(position) == key).then_some(position)
-    }
-
-    fn find_unordered(&mut self, key: &[u8], length: Position) -> Option<Position> {
-        if length - self.ascending <= UNHASHED_WRITES {
-            return (self.ascending..length)
-                .rev()
-                .find(|&position| self.pages.key(position) == key);
-        }
-        for position in self.indexed_length()..length {
-            self.index.add(&self.pages, position);
-        }
-        let (_, Entry::Occupied(entry)) = self.index.entry(&self.pages, key) else {
-            return None;
-        };
-        let mut position = entry.get().1;
-        while position >= length {
-            let previous = self.index.previous[(position - self.ascending) as usize];
-            position = (previous != position).then_some(previous)?;
-        }
-        Some(position)
+        Run::find(runs_before(&mut self.spilled, length), key, length)
     }
 
     /// In key order, the newest write of each key of `range` among the first `length`.
-    pub fn sorted(&mut self, length: Position, range: &KeyRange, reverse: bool) -> Merge<'_> {
-        self.runs.cover(&self.pages, self.ascending, length);
-        self.runs
-            .merge(&self.pages, self.ascending, length, range, reverse)
+    pub fn sorted(
+        &mut self,
+        length: Position,
+        range: &KeyRange,
+        reverse: bool,
+    ) -> Result<Sorted<'_>> {
+        let held = self
+            .held
+            .sorted(length.saturating_sub(self.first_held), range, reverse);
+        Sorted::new(
+            held,
+            runs_before(&mut self.spilled, length),
+            length,
+            range,
+            reverse,
+        )
     }
 
     /// The newest write of each key among the first `length`, sorted.
-    pub fn copy_sorted(&mut self, length: Position) -> Entries {
+    pub fn copy_sorted(&mut self, length: Position) -> Result<Entries> {
         let mut entries = Entries::new();
-        for (key, value) in self.sorted(length, &KeyRange::ALL, false) {
-            entries.push_write(key, value);
-        }
-        entries
+        self.sorted(length, &KeyRange::ALL, false)?
+            .fill(&mut entries, usize::MAX)?;
+        Ok(entries)
     }
 
     /// The newest write of each key, sorted.
-    pub fn into_sorted(mut self) -> Entries {
-        if self.ascending == self.len() && self.pages.pages.len() == 1 {
-            return self.pages.pages.swap_remove(0);
+    pub fn into_sorted(mut self) -> Result<Entries> {
+        if self.spilled.is_empty()
+            && let Some(entries) = self.held.take_if_sorted()
+        {
+            return Ok(entries);
         }
         self.copy_sorted(self.len())
     }
+
+    /// Moves the held writes to a file. After an error the log still has all of its writes.
+    pub(super) fn spill(&mut self, settings: &SpillSettings) -> Result<()> {
+        let covers = self.first_held..self.len();
+        if covers.is_empty() {
+            return Ok(());
+        }
+        let run = Run::write(settings, covers.clone(), self.held.all_by_key())?;
+        self.spilled.push(run);
+        self.first_held = covers.end;
+        self.held = HeldWrites::default();
+        Ok(())
+    }
+
+    pub(super) fn merge_spilled(&mut self, settings: &SpillSettings) -> Result<()> {
+        while let Some(start) = self.spilled.len().checked_sub(MERGED_RUNS)
+            && self.spilled[start].generation <= self.spilled[start + MERGED_RUNS - 1].generation
+        {
+            let merged = Run::merge(settings, &mut self.spilled[start..])?;
+            self.spilled.truncate(start);
+            self.spilled.push(merged);
+        }
+        Ok(())
+    }
+}
+
+/// The runs that have any of the first `length` writes.
+fn runs_before(runs: &mut [Run], length: Position) -> &mut [Run] {
+    let count = runs.partition_point(|run| run.covers.start < length);
+    &mut runs[..count]
 }

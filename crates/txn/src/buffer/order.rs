@@ -1,4 +1,4 @@
-//! Reads a write log in key order.
+//! Reads the held writes of a log in key order.
 //!
 //! Each run lists a stretch of the log's positions, sorted by key. A new run swallows the earlier ones that are not
 //! much larger, so there are few, and a transaction that alternates writes and scans does not sort everything each time.
@@ -8,7 +8,8 @@ use std::ops::Range;
 use albireo_storage::KeyRange;
 use smallvec::SmallVec;
 
-use super::log::{Pages, Position};
+use super::held::Pages;
+use super::log::Position;
 
 struct Run {
     covers: Range<Position>,
@@ -82,7 +83,7 @@ impl SortedRuns {
 }
 
 /// Compares copies of the first bytes in which the keys differ, since following each position would miss the cache.
-fn sort(pages: &Pages, positions: Range<Position>) -> Vec<Position> {
+pub(super) fn sort(pages: &Pages, positions: Range<Position>) -> Vec<Position> {
     let first = pages.key(positions.start);
     let shared = positions.clone().fold(first.len(), |shared, position| {
         first[..shared]

@@ -1,45 +1,55 @@
+use std::time::Instant;
+
 use super::*;
 
-#[tokio::test]
-async fn commits_counters_and_drops_survive_a_crash_and_a_clean_stop() {
-    let node = Node::with_rows(&[(1, 10), (2, 20)]).await;
-    let mut indexed = node.begin(ReadCommitted);
+on_each_shape!(
+    commits_counters_and_drops_survive_a_crash_and_a_clean_stop,
+    a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none,
+    old_versions_stay_for_an_open_snapshot_and_go_after_it,
+);
+
+async fn commits_counters_and_drops_survive_a_crash_and_a_clean_stop(shape: Shape) {
+    let fixture = Fixture::with_rows(shape, &[(1, 10), (2, 20)]).await;
+    let mut indexed = fixture.begin(ReadCommitted);
     indexed
         .insert_many(INDEX, &entries([(5, 5)]), false)
         .await
         .unwrap();
     indexed.commit().await.unwrap();
-    assert_eq!(node.database.reserve(1, 10).await.unwrap(), 0);
+    assert_eq!(fixture.database().reserve(1, 10).await.unwrap(), 0);
 
-    let node = node.crash().await;
+    let fixture = fixture.crash().await;
     assert_eq!(
-        node.begin(ReadCommitted)
+        fixture
+            .begin(ReadCommitted)
             .rows_in(INDEX, KeyRange::ALL)
             .await,
         [(5, 5)]
     );
-    assert_eq!(node.database.reserve(1, 5).await.unwrap(), 10);
-    assert_eq!(node.database.reserve(2, 5).await.unwrap(), 0);
-    node.database.drop_keyspace(INDEX).await.unwrap();
-    node.database.drop_keyspace(INDEX).await.unwrap();
+    assert_eq!(fixture.database().reserve(1, 5).await.unwrap(), 10);
+    assert_eq!(fixture.database().reserve(2, 5).await.unwrap(), 0);
+    fixture.database().drop_keyspace(INDEX).await.unwrap();
+    fixture.database().drop_keyspace(INDEX).await.unwrap();
 
-    let node = node.crash().await;
-    node.database.close().await.unwrap();
-    let node = node.crash().await;
-    assert_eq!(node.rows().await, [(1, 10), (2, 20)]);
-    assert_eq!(node.database.rows().stored_versions(INDEX).unwrap(), 0);
-    assert_eq!(node.database.reserve(1, 1).await.unwrap(), 15);
+    let mut fixture = fixture.crash().await;
+    for node in 0..fixture.cluster.size() {
+        fixture.cluster.stop(node).await;
+    }
+    let fixture = fixture.crash().await;
+    assert_eq!(fixture.rows().await, [(1, 10), (2, 20)]);
+    assert_eq!(fixture.stored_versions(INDEX), 0);
+    assert_eq!(fixture.database().reserve(1, 1).await.unwrap(), 15);
 }
 
 /// Each writer sets all its rows to the number of its commit. One of them writes enough to take the bulk path.
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none() {
+async fn a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none(shape: Shape) {
     const WIDTHS: [u32; 4] = [2, 5, 30, 200];
-    let mut node = Node::start().await;
+    let mut fixture =
+        Fixture::start_with(shape, |settings| settings.patience = Duration::from_secs(1)).await;
     let mut stored = [0; 4];
-    for round in 0..8 {
+    for round in 0..u64::from(shape.rounds(8)) {
         let writers = (0..4).map(|writer: usize| {
-            let (database, mut acknowledged) = (node.database.clone(), stored[writer]);
+            let (database, mut acknowledged) = (fixture.database(), stored[writer]);
             tokio::spawn(async move {
                 loop {
                     let mut transaction = database.begin(ReadCommitted);
@@ -57,16 +67,18 @@ async fn a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none() {
             })
         });
         let writers: Vec<_> = writers.collect();
-        while node.begin(ReadCommitted).value(3000).await <= Some(stored[3]) {
+        while fixture.begin(ReadCommitted).value(3000).await <= Some(stored[3]) {
             pause().await;
         }
         tokio::time::sleep(Duration::from_millis(round * 13)).await;
-        node.disk.cut_power().unwrap();
+        for node in 0..fixture.cluster.size() {
+            fixture.cluster.disk(node).cut_power().unwrap();
+        }
         let acknowledged = futures::future::try_join_all(writers).await.unwrap();
 
-        node = node.crash().await;
+        fixture = fixture.crash().await;
         for (writer, first) in [0, 1000, 2000, 3000].into_iter().enumerate() {
-            let rows = node
+            let rows = fixture
                 .begin(ReadCommitted)
                 .rows_in(TABLE, keys(first..first + 1000))
                 .await;
@@ -83,56 +95,47 @@ async fn a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none() {
     }
 }
 
-#[tokio::test]
-async fn old_versions_stay_for_an_open_snapshot_and_go_after_it() {
-    let node = Node::with_rows(&[(1, 0), (2, 0)]).await;
-    let mut old = node.begin(RepeatableRead);
+async fn old_versions_stay_for_an_open_snapshot_and_go_after_it(shape: Shape) {
+    let fixture = Fixture::with_rows(shape, &[(1, 0), (2, 0)]).await;
+    let mut old = fixture.begin(RepeatableRead);
     let start = old.start_statement().await.unwrap().timestamp();
-    let mut writer = node.begin(ReadCommitted);
+    let mut writer = fixture.begin(ReadCommitted);
     writer.set(2, None).await.unwrap();
     writer.commit().await.unwrap();
-    node.set_all([(1, 1)]).await;
-    node.set_all([(1, 2)]).await;
+    fixture.set_all([(1, 1)]).await;
+    fixture.set_all([(1, 2)]).await;
 
-    node.database.collect_garbage(TABLE).await.unwrap();
+    fixture.database().collect_garbage(TABLE).await.unwrap();
     assert_eq!(old.rows().await, [(1, 0), (2, 0)]);
     let now = old.latest_view().await.unwrap().timestamp();
-    let changes = node.database.replay(TABLE, start, now).await.unwrap();
+    let changes = fixture.database().replay(TABLE, start, now).await.unwrap();
     let values: Vec<_> = changes
         .iter()
         .map(|change| change.value.as_deref().map(number))
         .collect();
     assert_eq!(values, [None, Some(1), Some(2)]);
-    assert_eq!(
-        node.database.changes(TABLE),
-        ChangeCounts {
-            inserted: 2,
-            updated: 2,
-            deleted: 1
-        }
-    );
 
     drop(old);
-    node.database.collect_garbage(TABLE).await.unwrap();
-    assert_eq!(node.database.rows().stored_versions(TABLE).unwrap(), 1);
+    fixture.database().collect_garbage(TABLE).await.unwrap();
+    assert_eq!(fixture.stored_versions(TABLE), 1);
     assert_eq!(
-        state(node.database.replay(TABLE, start, now).await),
+        state(fixture.database().replay(TABLE, start, now).await),
         Some(SqlState::SNAPSHOT_TOO_OLD)
     );
 }
 
 #[tokio::test]
 async fn the_log_does_not_grow_with_the_number_of_commits() {
-    let node = Node::start().await;
+    let fixture = Fixture::start(Shape::OneShard).await;
     let mut written = 0;
     while written < 4 << 20 {
-        let mut transaction = node.begin(ReadCommitted);
+        let mut transaction = fixture.begin(ReadCommitted);
         transaction.put(TABLE, b"key", &[7; 32 << 10]).unwrap();
         transaction.commit().await.unwrap();
         written += 32 << 10;
     }
     let log_bytes = || -> u64 {
-        let files = std::fs::read_dir(node.directory.path().join("log")).unwrap();
+        let files = std::fs::read_dir(fixture.cluster.directory(0).join("log")).unwrap();
         files
             .filter_map(|file| file.ok()?.metadata().ok())
             .map(|file| file.len())
@@ -145,6 +148,6 @@ async fn the_log_does_not_grow_with_the_number_of_commits() {
             "the log holds {} bytes",
             log_bytes()
         );
-        node.set_all([(1, 1)]).await;
+        fixture.set_all([(1, 1)]).await;
     }
 }

@@ -1,21 +1,44 @@
-//! Stories about a whole one-node database, whose rows are numbers under numeric keys.
+//! Stories about whole databases, whose rows are numbers under numeric keys. Most are told twice: on one node with
+//! one shard, and on three nodes with the table in several.
+
+/// Makes two tests of each story, one for each [`Shape`].
+macro_rules! on_each_shape {
+    ($($story:ident),* $(,)?) => {
+        $(mod $story {
+            use crate::tests::Shape;
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn on_one_node() {
+                super::$story(Shape::OneShard).await
+            }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn on_three_nodes() {
+                super::$story(Shape::Spread).await
+            }
+        })*
+    };
+}
 
 mod bulk;
+mod columns;
 mod durability;
+mod faults;
+mod fixture;
 mod isolation;
 mod locking;
 mod model;
+mod relocking;
+mod sharding;
 
-use std::pin::Pin;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use albireo_storage::VolatileDisk;
 use albireo_types::{Result, SqlState, StorageId};
-use tempfile::TempDir;
 
 use crate::Isolation::{ReadCommitted, RepeatableRead, Serializable};
+use crate::test_support::eventually;
 use crate::*;
+use fixture::{Fixture, Shape};
 
 const TABLE: Keyspace = Keyspace {
     dataspace: DEFAULT_DATASPACE,
@@ -28,80 +51,7 @@ const INDEX: Keyspace = Keyspace {
     kind: KeyspaceKind::Index,
 };
 
-/// Commits of more rows than this take the bulk path, in several chunks.
-const INLINE_ROWS: usize = 40;
-
-struct Node {
-    database: Database,
-    disk: VolatileDisk,
-    directory: TempDir,
-}
-
-impl Node {
-    async fn start() -> Node {
-        Node::open(tempfile::tempdir().unwrap()).await
-    }
-
-    async fn with_rows(rows: &[(u32, i64)]) -> Node {
-        let node = Node::start().await;
-        node.set_all(rows.iter().copied()).await;
-        node
-    }
-
-    async fn open(directory: TempDir) -> Node {
-        let disk = VolatileDisk::default();
-        let mut settings = test_support::settings(directory.path());
-        settings.disk = Arc::new(disk.clone());
-        settings.bulk = BulkSettings {
-            inline_rows: INLINE_ROWS,
-            inline_bytes: 1 << 20,
-            chunk_bytes: 2 << 10,
-        };
-        settings.log.segment_bytes = 16 << 10;
-        settings.log.checkpoint_bytes = 64 << 10;
-        // The previous owner's threads let go of the row store a moment after it is dropped.
-        let deadline = Instant::now() + Duration::from_secs(20);
-        loop {
-            match Database::open(settings.clone()).await {
-                Ok(database) => {
-                    return Node {
-                        database,
-                        disk,
-                        directory,
-                    };
-                }
-                Err(error) if error.message.contains("LOCK") && Instant::now() < deadline => {
-                    pause().await
-                }
-                Err(error) => panic!("{error}"),
-            }
-        }
-    }
-
-    /// Loses the memtables and every unsynced write, and starts again.
-    async fn crash(self) -> Node {
-        // The story may have cut it already.
-        let _ = self.disk.cut_power();
-        drop(self.database);
-        Node::open(self.directory).await
-    }
-
-    fn begin(&self, isolation: Isolation) -> Transaction {
-        self.database.begin(isolation)
-    }
-
-    async fn set_all(&self, rows: impl IntoIterator<Item = (u32, i64)>) {
-        let mut transaction = self.begin(ReadCommitted);
-        for (key, value) in rows {
-            transaction.set(key, Some(value)).await.unwrap();
-        }
-        transaction.commit().await.unwrap();
-    }
-
-    async fn rows(&self) -> Vec<(u32, i64)> {
-        self.begin(ReadCommitted).rows().await
-    }
-}
+const REFUSED: Option<SqlState> = Some(SqlState::SERIALIZATION_FAILURE);
 
 async fn pause() {
     tokio::time::sleep(Duration::from_millis(2)).await;
@@ -136,13 +86,6 @@ fn state<T>(result: Result<T>) -> Option<SqlState> {
     result.err().map(|error| error.state)
 }
 
-/// Starts a request, and checks that it has to wait.
-async fn blocked<F: Future>(request: F) -> Pin<Box<F>> {
-    let mut request = Box::pin(request);
-    assert!(futures::poll!(&mut request).is_pending());
-    request
-}
-
 /// One statement each.
 impl Transaction {
     async fn value(&mut self, key: u32) -> Option<i64> {
@@ -158,13 +101,17 @@ impl Transaction {
     }
 
     async fn rows_in(&mut self, space: Keyspace, range: KeyRange) -> Vec<(u32, i64)> {
-        let view = self.start_statement().await.unwrap();
+        self.try_rows_in(space, range).await.unwrap()
+    }
+
+    async fn try_rows_in(&mut self, space: Keyspace, range: KeyRange) -> Result<Vec<(u32, i64)>> {
+        let view = self.start_statement().await?;
         let mut cursor = self.scan(&view, space, range, false);
         let mut rows = Vec::new();
         loop {
-            let batch = self.next_batch(&mut cursor, 100).await.unwrap();
+            let batch = self.next_batch(&mut cursor, 100).await?;
             if batch.is_empty() {
-                return rows;
+                return Ok(rows);
             }
             rows.extend(decode(&batch));
         }

@@ -7,6 +7,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 
+on_each_shape!(transactions_savepoints_and_old_snapshots_match_a_model,);
+
 type Table = BTreeMap<u32, i64>;
 
 const KEYS: u32 = 60;
@@ -48,7 +50,12 @@ impl OpenScan {
 }
 
 /// Runs one transaction on `table`, and returns the table that it would commit.
-async fn run(transaction: &mut Transaction, mut table: Table, random: &mut StdRng) -> Table {
+async fn run(
+    transaction: &mut Transaction,
+    mut table: Table,
+    random: &mut StdRng,
+    fixture: &Fixture,
+) -> Table {
     let mut savepoints = Vec::new();
     let mut views = Vec::new();
     let mut scans: Vec<OpenScan> = Vec::new();
@@ -60,6 +67,10 @@ async fn run(transaction: &mut Transaction, mut table: Table, random: &mut StdRn
             random.random_range(0..KEYS)
         };
         let value = random.random_range(0..1000);
+        // The transaction is alone, so whatever happens to its shards it must not fail.
+        if fixture.shape == Shape::Spread && random.random_bool(0.02) {
+            fixture.disturb(random, 0..KEYS).await;
+        }
         match random.random_range(0..20) {
             0..6 => {
                 transaction.set(key, Some(value)).await.unwrap();
@@ -121,33 +132,35 @@ async fn run(transaction: &mut Transaction, mut table: Table, random: &mut StdRn
     table
 }
 
-#[tokio::test]
-async fn transactions_savepoints_and_old_snapshots_match_a_model() {
-    let mut node = Node::start().await;
+async fn transactions_savepoints_and_old_snapshots_match_a_model(shape: Shape) {
+    let mut fixture = Fixture::start(shape).await;
     let mut committed = Table::new();
     for seed in 0..4 {
         println!("seed {seed}");
         let mut random = StdRng::seed_from_u64(seed);
         let mut old_readers = Vec::new();
-        for _ in 0..40 {
+        for _ in 0..shape.rounds(40) {
             let mut transaction =
-                node.begin([ReadCommitted, Serializable][random.random_range(0..2)]);
-            let table = run(&mut transaction, committed.clone(), &mut random).await;
+                fixture.begin([ReadCommitted, Serializable][random.random_range(0..2)]);
+            if random.random_bool(0.3) {
+                transaction.set_lock_mode(Locking::Optimistic);
+            }
+            let table = run(&mut transaction, committed.clone(), &mut random, &fixture).await;
             if random.random_bool(0.8) {
                 transaction.commit().await.unwrap();
                 committed = table;
             }
-            old_readers.push((node.begin(RepeatableRead), committed.clone()));
+            old_readers.push((fixture.begin(RepeatableRead), committed.clone()));
             for (reader, table) in &mut old_readers {
                 assert_eq!(reader.rows().await, Vec::from_iter(table.clone()));
             }
             old_readers.retain(|_| random.random_bool(0.8));
             if random.random_bool(0.1) {
-                node.database.collect_garbage(TABLE).await.unwrap();
+                fixture.database().collect_garbage(TABLE).await.unwrap();
             }
         }
         drop(old_readers);
-        node = node.crash().await;
-        assert_eq!(node.rows().await, Vec::from_iter(committed.clone()));
+        fixture = fixture.crash().await;
+        assert_eq!(fixture.rows().await, Vec::from_iter(committed.clone()));
     }
 }
