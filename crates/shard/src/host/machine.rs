@@ -18,7 +18,7 @@ use tokio::sync::{Notify, watch};
 use super::record::{self, Contents, Merging, Neighbour, Record, Sweep};
 use super::shelf::Shelf;
 use super::{Descriptor, Phase, Standing, snapshot};
-use crate::machine::Machine;
+use crate::state::Machine;
 
 /// A log entry that changes the shard itself. Variants and fields are stored by position.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -281,7 +281,8 @@ impl StateMachine for ReplicaMachine {
         for run in commands.chunk_by(|one, next| !is_change(one) && !is_change(next)) {
             match self.standing.load().phase {
                 // Its keys may be another replica's by now.
-                Phase::Gone => break,
+                Phase::Gone if record.contents == Contents::Gone => break,
+                Phase::Gone => return Err(disk_closed()),
                 Phase::Blank => {
                     return Err(Error::internal("a blank replica cannot apply entries"));
                 }

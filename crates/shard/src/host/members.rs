@@ -1,8 +1,8 @@
 //! Moving replicas and leadership.
 //!
 //! A new replica joins as a learner, which no quorum counts, and is made a voter only once it has caught up. So a move
-//! never weakens a shard, and one that is cut short leaves at worst a learner, or a joint configuration that the next
-//! leader finishes.
+//! never weakens a shard, and one that is cut short leaves at worst a learner, or a joint configuration that Raft
+//! finishes by itself.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -35,17 +35,11 @@ fn sorted(mut stores: Vec<StoreId>) -> Vec<StoreId> {
     stores
 }
 
-impl Leader {
-    pub async fn leave_joint(&self) -> Step {
-        let members = self.group.members();
-        if members.is_joint() {
-            self.group.set_voters(&members.voters).await?;
-        }
-        Ok(())
-    }
-}
-
 impl Replica {
+    fn has_caught_up(&self, member: StoreId) -> bool {
+        (self.group.lag(member)).is_some_and(|lag| lag <= CAUGHT_UP_ENTRIES)
+    }
+
     async fn transfer(&self, term: u64, to: StoreId) -> Step {
         // Letting transactions finish first spares them a retry, but the transfer is safe without it.
         let _paused = self.shard.pause(term).await;
@@ -60,7 +54,6 @@ impl ShardHost {
         order.learners.retain(|store| !order.voters.contains(store));
         order.learners = sorted(order.learners);
         let leader = self.lead(order.shard)?;
-        leader.leave_joint().await?;
         let members = leader.group.members();
         if (&members.voters, &members.learners) == (&order.voters, &order.learners) {
             return Ok(());
@@ -138,7 +131,7 @@ impl ShardHost {
                 self.ensure_replica(leader, store).await?;
                 next_check = now + LEARNER_CHECK;
             }
-            if (leader.group.lag(store)).is_some_and(|lag| lag <= CAUGHT_UP_ENTRIES) {
+            if leader.has_caught_up(store) {
                 return Ok(());
             }
             if now >= deadline {
@@ -157,8 +150,12 @@ impl ShardHost {
         if !leader.group.members().voters.contains(&order.to) {
             return Err(Outcome::Stale);
         }
-        if !self.is_heard(order.to) {
-            return Err(Outcome::Busy(format!("store {} does not answer", order.to)));
+        // Otherwise the shard would stay paused while Raft waits for it.
+        if !self.is_heard(order.to) || !leader.has_caught_up(order.to) {
+            return Err(Outcome::Busy(format!(
+                "store {} is down or behind",
+                order.to
+            )));
         }
         leader.transfer(leader.term, order.to).await
     }
@@ -177,10 +174,7 @@ impl ShardHost {
         // Among equals, different shards choose differently.
         let turn = replica.id().0 as usize % heirs.len().max(1);
         heirs.rotate_left(turn);
-        heirs.sort_by_key(|&store| {
-            let lag = replica.group.lag(store);
-            lag.is_none_or(|lag| lag > CAUGHT_UP_ENTRIES)
-        });
+        heirs.sort_by_key(|&store| !replica.has_caught_up(store));
         for heir in heirs {
             let leadership = replica.group.current_leadership();
             if !leadership.is_serving || replica.transfer(leadership.term, heir).await.is_ok() {

@@ -28,7 +28,7 @@ mod snapshot;
 mod split;
 mod standing;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod traffic;
 mod upkeep;
 

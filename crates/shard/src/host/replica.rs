@@ -46,14 +46,14 @@ impl Replica {
         self.machine.standing.store()
     }
 
-    /// Whether this replica leads a shard that is part of the way through a change.
+    /// Whether this replica leads a shard that is part way through taking over its neighbour.
     fn is_unsettled(&self) -> bool {
         let merging = self.machine.standing.load().merging;
         let is_left = matches!(
             merging,
             Some(Merging::Absorbing(_) | Merging::Cancelling(_))
         );
-        self.group.current_leadership().is_serving && (is_left || self.group.members().is_joint())
+        is_left && self.group.current_leadership().is_serving
     }
 }
 
@@ -255,18 +255,14 @@ pub(super) async fn bury(machine: &ReplicaMachine) -> Result<()> {
 }
 
 impl ShardHost {
-    /// Finishes a joint configuration, and cancels a merge, that no running order is seeing to.
+    /// Cancels a merge that no running order is seeing to.
     fn repair(&self, replica: Arc<Replica>) {
         let Ok(leader) = self.take_lead(replica) else {
             return;
         };
         let host = self.clone();
         self.spawn(async move {
-            let repaired = async {
-                leader.leave_joint().await?;
-                host.cancel_merge(&leader).await
-            };
-            if let Err(outcome) = repaired.await {
+            if let Err(outcome) = host.cancel_merge(&leader).await {
                 tracing::debug!("shard {} is not repaired yet: {outcome:?}", leader.id());
             }
         });

@@ -128,9 +128,13 @@ impl ShardHost {
         if !leadership.is_serving || replica.machine.standing.load().phase == Phase::Gone {
             return Err(Outcome::NotLeader(leadership.leader));
         }
-        let busy = |_| Outcome::Busy(format!("shard {} is being changed", replica.id()));
+        let busy = || Outcome::Busy(format!("shard {} is being changed", replica.id()));
+        let order = replica.order.clone().try_lock_owned().ok();
+        // Raft is then still finishing a change of members.
+        let members = replica.group.members();
+        let is_settled = !members.is_joint() && members.voters.contains(&replica.store());
         Ok(Leader {
-            _order: replica.order.clone().try_lock_owned().map_err(busy)?,
+            _order: order.filter(|_| is_settled).ok_or_else(busy)?,
             host: self.clone(),
             replica,
             term: leadership.term,

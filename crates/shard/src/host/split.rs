@@ -34,7 +34,6 @@ impl ShardHost {
             return Err(Outcome::Stale);
         }
         leader.check_not_merging()?;
-        leader.leave_joint().await?;
 
         let paused = leader.shard.pause(leader.term).await?;
         failpoint::pass("split.after_pause");

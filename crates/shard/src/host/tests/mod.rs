@@ -1,16 +1,16 @@
 //! Hosts in one process, on disks that can lose power, with the test in the master's place.
 
-mod cluster;
+pub mod cluster;
 mod crashes;
 mod disks;
 mod orders;
-mod workload;
+pub mod workload;
 
 use std::time::{Duration, Instant};
 
 use albireo_types::{NodeId, ShardId, StoreId};
 
-const FIRST: ShardId = ShardId(1);
+pub const FIRST: ShardId = ShardId(1);
 
 /// Only a test that has already failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -20,15 +20,15 @@ fn store(node: u64, disk: u32) -> StoreId {
     StoreId::new(NodeId(node), disk)
 }
 
-fn first_disks(nodes: impl IntoIterator<Item = u64>) -> Vec<StoreId> {
+pub fn first_disks(nodes: impl IntoIterator<Item = u64>) -> Vec<StoreId> {
     nodes.into_iter().map(|node| store(node, 0)).collect()
 }
 
-fn key(number: u16) -> Vec<u8> {
+pub fn key(number: u16) -> Vec<u8> {
     number.to_be_bytes().to_vec()
 }
 
-async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
+pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
         match attempt().await {
