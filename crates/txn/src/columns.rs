@@ -21,7 +21,7 @@ use crate::database::Database;
 use crate::routing::Target;
 use crate::transaction::{ReadView, Transaction};
 
-/// Fetched rows become columns once there are this many of them, or this many bytes.
+/// Fetched rows and own writes become columns once there are this many of them, or this many bytes.
 const FETCHED_ROWS: usize = 64 << 10;
 const FETCHED_BYTES: usize = 16 << 20;
 
@@ -131,19 +131,38 @@ impl Transaction {
     ) -> Result<Scan> {
         self.note_read(view, space, ranges);
         let mut copy_memory = self.database.memory().reservation();
-        let mut own_writes = Entries::new();
-        if let Some(log) = self.buffer.logs.get_mut(&space) {
-            copy_memory.grow(log.bytes())?;
-            own_writes = log.copy_sorted(log.length_before(view.step))?;
+        let mut scans = Vec::new();
+        // Own writes may be larger than memory, so they are taken a window of keys at a time. A scan keeps only the
+        // columns that it reads.
+        let mut next_start = Some(Vec::new());
+        while let Some(start) = next_start.take() {
+            let mut window = KeyRange { start, end: None };
+            let mut own_writes = Entries::new();
+            if let Some(log) = self.buffer.logs.get_mut(&space) {
+                let mut sorted = log.sorted(log.length_before(view.step), &window, false)?;
+                sorted.fill(&mut own_writes, FETCHED_BYTES)?;
+                next_start = sorted.peek().map(|(key, _)| key.to_vec());
+            }
+            copy_memory.resize(own_writes.heap_size())?;
+            window.end.clone_from(&next_start);
+            let inside = ranges
+                .iter()
+                .filter_map(|range| range.intersection(&window));
+            let inside: Vec<_> = inside.collect();
+            let source = Source {
+                space,
+                table: table.clone(),
+                columns: columns.to_vec(),
+                at: view.timestamp(),
+                own_writes,
+            };
+            scans.push(
+                self.database
+                    .scan_columns(Arc::new(source), &inside)
+                    .await?,
+            );
         }
-        let source = Source {
-            space,
-            table: table.clone(),
-            columns: columns.to_vec(),
-            at: view.timestamp(),
-            own_writes,
-        };
-        self.database.scan_columns(Arc::new(source), ranges).await
+        Scan::chain(scans)
     }
 }
 

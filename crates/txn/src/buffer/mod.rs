@@ -17,7 +17,6 @@ use albireo_types::memory::Reservation;
 use albireo_types::{Error, MemoryBudget, Result, SqlState};
 
 pub(crate) use log::{Position, WriteLog};
-pub(crate) use sorted::Sorted;
 pub use spill::SpillSettings;
 
 /// What a write costs beyond its bytes: its slot, and its share of the indexes that may be built over it.

@@ -7,6 +7,7 @@ use albireo_types::{DataspaceId, StorageId};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::sorted::Sorted;
 use super::*;
 
 type Write = (Vec<u8>, Option<Vec<u8>>);
