@@ -84,10 +84,17 @@ impl Plan {
             host, retention, ..
         } = self;
         run_blocking(move || {
-            let logs = host.log.groups();
-            Ok(logs
-                .iter()
-                .try_for_each(|log| log.release_segments(retention))?)
+            // A purge ends with the same release.
+            let is_purging = |id| {
+                host.replica(id)
+                    .is_some_and(|replica| replica.is_purge_due())
+            };
+            let mut logs = host
+                .log
+                .groups()
+                .into_iter()
+                .filter(|log| !is_purging(log.group()));
+            Ok(logs.try_for_each(|log| log.release_segments(retention))?)
         })
         .await
     }

@@ -16,6 +16,7 @@ use crate::log::{LogPosition, LogSettings, SharedLog};
 use crate::machine::{StateMachine, run_blocking};
 use crate::members::membership;
 use crate::replica::Replica;
+use crate::watchdog::Stopwatch;
 use crate::{Group, GroupId, Members, RaftTransport, Start, checkpoint, patrol};
 
 /// How many snapshots a host sends at once.
@@ -48,6 +49,7 @@ pub(crate) struct Host {
     pub log: SharedLog,
     /// Asks the patrol for a round.
     pub stirred: Notify,
+    pub since_patrol: Stopwatch,
     /// Held while a machine applies, since the machines of one disk share their storage.
     pub applying: tokio::sync::Mutex<()>,
     pub outgoing_snapshots: Arc<Semaphore>,
@@ -86,6 +88,7 @@ impl RaftHost {
             runtime: handle,
             transport: transport.clone(),
             stirred: Notify::new(),
+            since_patrol: Stopwatch::default(),
             applying: tokio::sync::Mutex::default(),
             outgoing_snapshots: Arc::new(Semaphore::new(OUTGOING_SNAPSHOTS)),
             elections: AtomicU64::new(0),
@@ -148,7 +151,8 @@ impl RaftHost {
         let host = self.0.host.clone();
         let opened = self.0.host.run(async move {
             let _turn = host.turn_of_closed(id).await?;
-            let replica = Replica::open(host.clone(), id, start, machine).await?;
+            let durable_index = machine.durable_index()?;
+            let replica = Replica::open(host.clone(), id, start, machine, durable_index).await?;
             host.replicas.write().insert(id, replica.clone());
             // `stop` may have missed it.
             if host.is_stopped.load(Ordering::SeqCst) {
@@ -156,6 +160,10 @@ impl RaftHost {
                 return Err(host.stopped_error());
             }
             host.stirred.notify_one();
+            if replica.log.last_command_through(replica.applied_index()) > durable_index {
+                // What had to be replayed is not left for the next restart to replay again.
+                host.log.signals.checkpoint_due.notify_one();
+            }
             Ok(Group(replica))
         });
         opened.await
@@ -181,6 +189,14 @@ impl RaftHost {
             Ok(host.log.group(id).remove().await?)
         });
         removed.await
+    }
+
+    /// Removes a replica with its vote, so that the group can be founded anew. That is safe only if
+    /// every other member is erased too, or shut out for good.
+    pub async fn erase_group(&self, id: GroupId) -> Result<()> {
+        self.remove_group(id).await?;
+        let log = self.0.host.log.group(id);
+        self.0.host.run(async move { Ok(log.erase().await?) }).await
     }
 
     /// Makes `voters` the only members of a group that is not open, without a quorum's consent.

@@ -32,6 +32,7 @@ mod replica;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod watchdog;
 
 pub use group::{
     FOUNDING_INDEX, Group, GroupId, Leadership, MAX_COMMAND_BYTES, Proposal, ProposeError, Start,

@@ -37,6 +37,7 @@ impl Round {
 
 pub(crate) async fn run(host: Arc<Host>) {
     loop {
+        host.since_patrol.restart();
         let now = Instant::now();
         let mut round = Round {
             now,

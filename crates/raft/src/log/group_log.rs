@@ -294,7 +294,7 @@ impl GroupLog {
         }
         jobs.push(self.state_job(index));
         // In recovery, the first entry replaces all that follow it.
-        self.0.queue.push([Job::Atomic(jobs)])
+        self.0.queue.push([Job::Rewrite(jobs)])
     }
 
     fn state_job(&self, index: &GroupIndex) -> Job {
@@ -363,6 +363,16 @@ impl GroupLog {
             Some(self.forget(index))
         });
         removed.await
+    }
+
+    /// Forgets the vote and any removal too, as if the group had never been here.
+    pub async fn erase(&self) -> io::Result<()> {
+        let erased = self.change(|index| {
+            let job = self.forget(index);
+            index.state = Default::default();
+            Some(job)
+        });
+        erased.await
     }
 
     /// Appends a membership that nobody agreed to.

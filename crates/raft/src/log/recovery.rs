@@ -19,7 +19,6 @@ pub(super) struct Recovered {
     pub needed: HashMap<GroupId, u64>,
     /// Where the frames of the newest segment end.
     pub end: u64,
-    pub unpurged_bytes: u64,
 }
 
 pub(super) fn recover(segments: &Segments) -> Result<Recovered> {
@@ -80,7 +79,7 @@ pub(super) fn recover(segments: &Segments) -> Result<Recovered> {
             let message = format!("the log of {group} lacks entries that were never purged");
             return Err(Error::new(SqlState::DATA_CORRUPTED, message));
         }
-        recovered.unpurged_bytes += index.command_bytes();
+
         if let (Some(oldest), Some(needed)) =
             (index.oldest_segment(), recovered.needed.get_mut(group))
         {

@@ -5,7 +5,6 @@ use std::io;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use futures::{Stream, stream};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader};
 
@@ -42,32 +41,21 @@ fn half_open(range: impl RangeBounds<u64>) -> Range<u64> {
     start..end.max(start)
 }
 
-fn without_command(slot: &Slot) -> io::Result<Entry> {
+fn without_command(slot: &Slot) -> Entry {
     let payload = match &slot.body {
         Body::Members(members) => EntryPayload::Membership((&**members).into()),
         _ => EntryPayload::Blank,
     };
-    Ok(Entry {
+    Entry {
         log_id: slot.id.into(),
         payload,
-    })
+    }
 }
 
 impl RaftLogReader<Types> for LogStorage {
+    /// Leaves the commands out. openraft uses this to find positions and members, and to load all
+    /// that is to be applied at once, however much that is. The applier reads in bounded batches.
     async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
-    where
-        R: RangeBounds<u64> + Clone + Debug + Send,
-    {
-        self.log.read(half_open(range), usize::MAX).await
-    }
-
-    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.log.read(start..end, REPLICATION_BATCH_BYTES).await
-    }
-
-    /// openraft uses this to load all that is to be applied at once, however much that is. So it
-    /// gets no commands, and the applier reads them in bounded batches.
-    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
@@ -76,7 +64,12 @@ impl RaftLogReader<Types> for LogStorage {
         let slots = index
             .slots
             .range(index.position(range.start)..index.position(range.end));
-        stream::iter(slots.map(without_command).collect::<Vec<_>>())
+        Ok(slots.map(without_command).collect())
+    }
+
+    /// openraft uses this, and only this, for the entries that it sends.
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.log.read(start..end, REPLICATION_BATCH_BYTES).await
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {

@@ -20,6 +20,7 @@ use super::group_log::GroupLog;
 use super::recovery::Recovered;
 use crate::GroupId;
 use crate::config::Types;
+use crate::watchdog::Stopwatch;
 
 /// A frame takes no further record once it has this size, which bounds the writer's buffer.
 const FULL_FRAME_BYTES: usize = 8 << 20;
@@ -45,6 +46,8 @@ pub(super) enum Job {
     },
     /// Goes into one frame, so that a crash leaves all of it or none.
     Atomic(Vec<Job>),
+    /// The same for what is only moved out of old segments, and so brings no checkpoint nearer.
+    Rewrite(Vec<Job>),
     /// Is completed when all that was queued before it is durable.
     Report(IOFlushed<Types>),
 }
@@ -69,6 +72,7 @@ pub(crate) struct Signals {
     pub checkpoint_due: Notify,
     pub failure: SetOnce<Error>,
     pub fsyncs: AtomicU64,
+    pub writing: Stopwatch,
 }
 
 #[derive(Default)]
@@ -127,6 +131,7 @@ pub(super) struct Writer {
     frame: Vec<u8>,
     written: Vec<Written>,
     needs_changed: bool,
+    rewritten_bytes: usize,
 }
 
 impl Writer {
@@ -145,11 +150,12 @@ impl Writer {
             spare_requested: false,
             needed: recovered.needed.clone(),
             deleted_below: 0,
-            bytes_since_checkpoint: recovered.unpurged_bytes,
+            bytes_since_checkpoint: 0,
             signals,
             frame: Vec::new(),
             written: Vec::new(),
             needs_changed: false,
+            rewritten_bytes: 0,
         })
     }
 
@@ -170,6 +176,7 @@ impl Writer {
         // After a failed write or sync nothing is known of the file, so the failure is final.
         let mut failure = None;
         while queue.take(&mut jobs) {
+            self.signals.writing.restart();
             let mut reports = Vec::new();
             if failure.is_none()
                 && let Err(error) = self.write_frame(&mut jobs, &mut reports)
@@ -184,6 +191,7 @@ impl Writer {
                     _ => None,
                 }));
             }
+            self.signals.writing.stop();
             // The runtime is gone only when nobody waits any more.
             let _ = finished.send((reports, failure.clone()));
         }
@@ -268,6 +276,11 @@ impl Writer {
             Job::Atomic(jobs) => jobs
                 .into_iter()
                 .try_for_each(|job| self.add(job, reports))?,
+            Job::Rewrite(jobs) => {
+                let start = self.frame.len();
+                self.add(Job::Atomic(jobs), reports)?;
+                self.rewritten_bytes += self.frame.len() - start;
+            }
             Job::Report(report) => reports.push(report),
         }
         Ok(())
@@ -300,7 +313,8 @@ impl Writer {
     }
 
     fn plan_upkeep(&mut self) {
-        self.bytes_since_checkpoint += self.frame.len() as u64;
+        let new_bytes = self.frame.len() - std::mem::take(&mut self.rewritten_bytes);
+        self.bytes_since_checkpoint += new_bytes as u64;
         if self.bytes_since_checkpoint >= self.settings.checkpoint_bytes {
             self.bytes_since_checkpoint = 0;
             self.signals.checkpoint_due.notify_one();

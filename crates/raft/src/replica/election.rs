@@ -27,10 +27,10 @@ use crate::transport::{Address, Ballot, Canvass};
 const TURN: Duration = Duration::from_millis(150);
 
 /// How long a replica leaves the field to a candidate that it has backed, or that was named.
-pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// How long a candidate waits for answers that are neither given nor refused.
-pub(super) const ELECTION_TIMEOUT: Duration = Duration::from_secs(3);
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Election {
@@ -57,19 +57,20 @@ impl Election {
         self.undecided > 0 || self.decided_term > term
     }
 
-    pub fn note_vote(&mut self, vote: Vote, own_store: StoreId) {
+    pub fn note_vote(&mut self, vote: Vote) {
         self.has_seen_vote = true;
         self.refusals.clear();
         if vote.committed {
             self.rest();
             self.backing = None;
-        } else if vote.leader_id.voted_for != own_store.0 {
-            self.backing = None;
+        } else {
+            self.due = None;
         }
     }
 
     pub fn back(&mut self, candidate: StoreId) {
         self.backing = Some((candidate, Instant::now() + PATIENCE));
+        self.due = None;
     }
 
     fn backed(&self, now: Instant) -> Option<(StoreId, Instant)> {
@@ -111,15 +112,16 @@ impl Replica {
         if !self.may_stand(role) || !role.members.is_quorum(|store| role.is_up(store)) {
             return role.election.rest();
         }
-        let turn = role
-            .election
-            .due
-            .unwrap_or_else(|| round.now + self.wait_for_turn(role));
-        role.election.due = Some(turn);
-        let due = role
+        let start = role
             .election
             .backed(round.now)
-            .map_or(turn, |(_, until)| until.max(turn));
+            .map_or(round.now, |(_, until)| until);
+        let due = role
+            .election
+            .due
+            .unwrap_or_else(|| start + self.wait_for_turn(role))
+            .max(start);
+        role.election.due = Some(due);
         if due > round.now {
             return round.come_back_at(due);
         }
@@ -218,7 +220,7 @@ impl Replica {
     async fn stand(&self, vote: Vote) {
         {
             let mut role = self.role.lock();
-            if role.vote != vote || !self.may_stand(&role) {
+            if role.vote != vote || !self.may_stand(&role) || role.election.undecided > 0 {
                 return;
             }
             role.election.undecided += 1;

@@ -67,9 +67,10 @@ impl Replica {
         id: GroupId,
         start: Start,
         machine: Arc<dyn StateMachine>,
+        durable_index: u64,
     ) -> Result<Arc<Replica>> {
         let log = host.log.group(id);
-        let durable_index = machine.durable_index()?;
+
         create_if_new(&log, &start, durable_index).await?;
         log.reconcile(durable_index, start == Start::Blank).await?;
 

@@ -225,7 +225,7 @@ impl Replica {
             }
             leader => role.leader = leader.map(|leader| self.host.transport.peer(leader.node())),
         }
-        role.election.note_vote(vote, self.store);
+        role.election.note_vote(vote);
         self.announce(&role);
         drop(role);
         drop(abandoned);
@@ -292,6 +292,19 @@ impl Replica {
         self.announce(&role);
         drop(role);
         drop(abandoned);
+    }
+
+    /// Resigns if there is a voter that could lead instead.
+    pub fn make_way(&self) {
+        let role = self.role.lock();
+        let mut successors = role
+            .others
+            .iter()
+            .filter(|member| role.members.has_vote(member.store));
+        let has_successor = successors.any(|member| role.is_up(member.store));
+        let term = (role.leading.is_some() && has_successor).then(|| role.term());
+        drop(role);
+        term.inspect(|&term| self.end_term(term));
     }
 
     pub fn patrol(self: &Arc<Self>, round: &mut Round) {

@@ -234,3 +234,18 @@ async fn a_restarted_follower_of_an_idle_group_learns_of_the_last_commit() {
     cluster.start(2).await;
     cluster.expect(1, &[2], 5).await;
 }
+
+#[tokio::test]
+async fn a_leader_whose_host_hangs_makes_way() {
+    let cluster = Cluster::of_three(TINY).await;
+    let term = leased_leader(&cluster).await;
+    let (_release, released) = std::sync::mpsc::channel::<()>();
+    cluster
+        .host(0)
+        .runtime()
+        .spawn(async move { released.recv() });
+    sleep(SILENCE).await;
+    assert!(cluster.group(0, 1).current_leadership().is_serving);
+    successor(&cluster, 0, term).await;
+    cluster.write(1, 1, 1).await;
+}

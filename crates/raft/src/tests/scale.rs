@@ -11,7 +11,7 @@ use crate::LogSettings;
 const GROUPS: u64 = 200;
 
 fn messages(cluster: &Cluster, node: usize) -> u64 {
-    cluster.node(node).network.counters().messages_sent
+    cluster.node(node).network.counters().messages
 }
 
 #[tokio::test]
@@ -40,4 +40,25 @@ async fn many_groups_share_fsyncs_fail_over_together_and_then_fall_silent() {
     sleep(Duration::from_secs(1)).await;
     assert!(messages(&cluster, 1) - before.0 < GROUPS / 2);
     assert_eq!(cluster.host(1).counters(), before.1);
+}
+
+#[tokio::test]
+async fn large_entries_of_many_groups_share_the_link() {
+    let mut cluster = Cluster::new(3, LogSettings::default()).await;
+    let ids: Vec<u64> = (0..6).collect();
+    cluster.found(&ids, &[0, 1, 2]).await;
+    // One is larger than the whole budget.
+    let size = |id| if id == 0 { 17 << 20 } else { 3 << 20 };
+    let write = async |id| {
+        let (leader, term) = cluster.leader(id).await;
+        let group = cluster.group(leader, id);
+        let proposals =
+            [size(id), 1, 40 << 10].map(|size| group.propose(term, vec![1; size].into()));
+        assert!(join_all(proposals).await.iter().all(Result::is_ok));
+        wait_until("all applied", || {
+            (0..3).all(|node| cluster.machine(node, id).count() == 3)
+        })
+        .await;
+    };
+    join_all(ids.into_iter().map(write)).await;
 }

@@ -69,6 +69,7 @@ async fn a_crash_within_an_installation_loses_nothing() {
         cluster.crash(2);
 
         cluster.start(2).await;
+        wait_until("no lag", || cluster.group(0, 1).lag(store(2)) == Some(0)).await;
         cluster.write(1, 1, 1).await;
         cluster.expect(1, &[2], 311).await;
         assert_eq!(

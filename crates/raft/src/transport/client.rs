@@ -58,7 +58,7 @@ pub(super) struct Line {
     pub replica: Arc<Replica>,
     pub term: u64,
     pub to: StoreId,
-    peer: Arc<Peer>,
+    pub peer: Arc<Peer>,
 }
 
 impl Line {

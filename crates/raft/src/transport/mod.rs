@@ -27,6 +27,7 @@ pub(crate) use self::peers::{Epoch, Generation, Moment, Peer};
 use self::peers::{Status, TICK};
 use crate::host::Host;
 use crate::replica::Replica;
+use crate::watchdog;
 
 /// Routes messages to the hosts of one node. A network must have only one. Clones share it.
 #[derive(Clone)]
@@ -245,6 +246,10 @@ impl RaftTransport {
             }
         }
         self.0.pulsed.notify_waiters();
+        if is_tick {
+            let hosts: Vec<_> = self.0.hosts.read().values().cloned().collect();
+            hosts.iter().for_each(|host| watchdog::tick(host));
+        }
     }
 
     fn pulse(&self, node: NodeId, wants_support: bool) {

@@ -6,13 +6,13 @@
 //! Silence is counted in this node's own ticks as well as by the clock. A node that was paused or
 //! starved thus blames nobody for what it had no chance to hear.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use albireo_types::StoreId;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
@@ -31,6 +31,10 @@ const UNHEARD_TICKS: u32 = 10;
 
 /// After this many ticks without an answer, a peer counts as down.
 const UNANSWERED_TICKS: u32 = 13;
+
+/// How many bytes of large appends, of all groups, may be on their way to a peer. Pulses queue
+/// behind them.
+pub(super) const BULK_BYTES: usize = 16 << 20;
 
 /// A reading of the monotonic clock that fits in an atomic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,6 +82,7 @@ pub(crate) struct Peer {
     state: Mutex<State>,
     /// Tells that the node or one of its stores has come up or gone down.
     pub(super) changed: Notify,
+    pub(super) bulk_bytes: Arc<Semaphore>,
 }
 
 struct State {
@@ -118,6 +123,7 @@ impl Peer {
                 unheard_ticks: 0,
             }),
             changed: Notify::new(),
+            bulk_bytes: Arc::new(Semaphore::new(BULK_BYTES)),
         }
     }
 

@@ -6,34 +6,55 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use albireo_rpc::Call;
+use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, StreamExt};
 use openraft::EntryPayload;
 use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, AppendResult};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::client::{Line, unreachable};
 use super::messages::{Append, Appended};
+use super::peers::BULK_BYTES;
 use crate::config::Types;
 
 /// While this many requests or bytes are unanswered, new entries gather into one request.
 const WINDOW_REQUESTS: usize = 8;
 const WINDOW_BYTES: usize = 4 << 20;
 
+/// Smaller requests do not wait for those of other groups.
+const BULKY_REQUEST_BYTES: usize = 32 << 10;
+
 /// News of a commit waits this long for entries to ride with, which halves a busy group's messages.
 const COMMIT_DELAY: Duration = Duration::from_millis(4);
 
 type Request = AppendEntriesRequest<Types>;
 
+struct Unanswered {
+    call: Call<Appended>,
+    bytes: usize,
+    _share: Option<OwnedSemaphorePermit>,
+}
+
 pub(super) struct Pipeline<S> {
     line: Line,
     /// `None` once it has ended.
     requests: Option<S>,
-    /// With the bytes of each.
-    unanswered: VecDeque<(Call<Appended>, usize)>,
+    /// A large request that waits for its share of the peer's budget.
+    bulky: Option<BoxFuture<'static, (Request, Option<OwnedSemaphorePermit>)>>,
+    unanswered: VecDeque<Unanswered>,
     /// A request without entries, which any later one makes needless.
     held: Option<Request>,
     release: Pin<Box<Sleep>>,
+}
+
+fn command_bytes(request: &Request) -> usize {
+    let lengths = request.entries.iter().map(|entry| match &entry.payload {
+        EntryPayload::Normal(command) => command.0.len(),
+        _ => 0,
+    });
+    lengths.sum()
 }
 
 impl<S> Pipeline<S> {
@@ -41,6 +62,7 @@ impl<S> Pipeline<S> {
         Pipeline {
             line,
             requests: Some(requests),
+            bulky: None,
             unanswered: VecDeque::new(),
             held: None,
             release: Box::pin(sleep(Duration::ZERO)),
@@ -48,25 +70,29 @@ impl<S> Pipeline<S> {
     }
 
     fn has_room(&self) -> bool {
-        let bytes: usize = self.unanswered.iter().map(|(_, bytes)| bytes).sum();
+        let bytes: usize = self.unanswered.iter().map(|request| request.bytes).sum();
         self.unanswered.len() < WINDOW_REQUESTS && bytes < WINDOW_BYTES
     }
 
     fn admit(&mut self, request: Request) {
-        if !request.entries.is_empty() {
-            self.held = None;
-            self.send(request);
-        } else if self.held.replace(request).is_none() {
-            self.release.as_mut().reset(Instant::now() + COMMIT_DELAY);
+        if request.entries.is_empty() {
+            if self.held.replace(request).is_none() {
+                self.release.as_mut().reset(Instant::now() + COMMIT_DELAY);
+            }
+            return;
         }
+        self.held = None;
+        let bytes = command_bytes(&request);
+        if bytes < BULKY_REQUEST_BYTES {
+            return self.send(request, None);
+        }
+        let budget = self.line.peer.bulk_bytes.clone();
+        let share = budget.acquire_many_owned(bytes.min(BULK_BYTES) as u32);
+        self.bulky = Some(share.map(|share| (request, share.ok())).boxed());
     }
 
-    fn send(&mut self, request: Request) {
-        let lengths = request.entries.iter().map(|entry| match &entry.payload {
-            EntryPayload::Normal(command) => command.0.len(),
-            _ => 0,
-        });
-        let bytes = lengths.sum();
+    fn send(&mut self, request: Request, share: Option<OwnedSemaphorePermit>) {
+        let bytes = command_bytes(&request);
         let Line { replica, to, .. } = &self.line;
         let append = Append {
             address: self.line.address(),
@@ -74,7 +100,11 @@ impl<S> Pipeline<S> {
             replicated: replica.replicated(),
         };
         let call = replica.host.transport.network().call(to.node(), &append);
-        self.unanswered.push_back((call, bytes));
+        self.unanswered.push_back(Unanswered {
+            call,
+            bytes,
+            _share: share,
+        });
     }
 
     fn record(&self, result: Option<&AppendResult<Types>>) {
@@ -88,23 +118,30 @@ impl<S: Stream<Item = Request> + Unpin> Stream for Pipeline<S> {
     type Item = Result<AppendResult<Types>, RPCError<Types>>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        while self.has_room()
-            && let Some(requests) = &mut self.requests
-            && let Poll::Ready(request) = requests.poll_next_unpin(context)
-        {
-            match request {
-                Some(request) => self.admit(request),
-                None => self.requests = None,
+        loop {
+            if let Some(bulky) = &mut self.bulky {
+                let Poll::Ready((request, share)) = bulky.poll_unpin(context) else {
+                    break;
+                };
+                self.bulky = None;
+                self.send(request, share);
+            }
+            let has_room = self.has_room();
+            let requests = self.requests.as_mut().filter(|_| has_room);
+            match requests.map(|requests| requests.poll_next_unpin(context)) {
+                Some(Poll::Ready(Some(request))) => self.admit(request),
+                Some(Poll::Ready(None)) => self.requests = None,
+                Some(Poll::Pending) | None => break,
             }
         }
         if self.held.is_some()
             && (self.requests.is_none() || self.release.poll_unpin(context).is_ready())
             && let Some(request) = self.held.take()
         {
-            self.send(request);
+            self.send(request, None);
         }
 
-        let Some((call, _)) = self.unanswered.front_mut() else {
+        let Some(Unanswered { call, .. }) = self.unanswered.front_mut() else {
             return if self.requests.is_none() {
                 Poll::Ready(None)
             } else {
