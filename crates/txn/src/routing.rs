@@ -346,10 +346,7 @@ impl Database {
             Some(client) => client.call(request).await,
             None => Err(Redirect::NotLeader(None).into()),
         };
-        if let Err(rejection) = &answer {
-            self.correct_route(target, rejection);
-        }
-        answer
+        answer.map_err(|rejection| self.learn_from(target, rejection))
     }
 
     /// Sends a request that may be lost.
@@ -360,8 +357,15 @@ impl Database {
     }
 
     #[cold]
-    fn correct_route(&self, Target { route, leader }: &Target, rejection: &Rejection) {
-        match rejection {
+    fn learn_from(&self, Target { route, leader }: &Target, mut rejection: Rejection) -> Rejection {
+        let is_here = leader.node() == self.node_id();
+        // That another node is stopping is no concern of this one's clients.
+        if !is_here
+            && matches!(&rejection, Rejection::Failed(error) if error.state == SqlState::ADMIN_SHUTDOWN)
+        {
+            rejection = Redirect::NotLeader(None).into();
+        }
+        match &rejection {
             Rejection::Redirect(Redirect::NotLeader(Some(hint))) if hint != leader => {
                 route.set_leader(*hint)
             }
@@ -370,7 +374,6 @@ impl Database {
             }
             Rejection::Redirect(Redirect::WrongShard(descriptors)) => {
                 // The halves of a split start out side by side, and another node's answer names both.
-                let is_here = leader.node() == self.node_id();
                 let here = is_here.then(|| self.host().descriptors(&route.descriptor.bounds));
                 for descriptor in descriptors.iter().chain(here.iter().flatten()) {
                     self.master().learn(descriptor, &[], Some(*leader));
@@ -378,6 +381,7 @@ impl Database {
             }
             _ => {}
         }
+        rejection
     }
 
     /// Asks whichever shard has a routing key. The request must be safe to repeat.

@@ -279,6 +279,7 @@ impl Transaction {
             true => stored = self.claim(space, entries).await?,
             false => self.take_declared_lock(space, entries.key(0)).await?,
         }
+        let charged = self.buffer.write_bytes;
         let log = self
             .buffer
             .make_room(space, entries.len(), entries.bytes())?;
@@ -293,6 +294,7 @@ impl Transaction {
             };
             if !matches!(is_duplicate, Ok(false)) {
                 log.truncate(length);
+                self.buffer.write_bytes = charged;
                 return is_duplicate.map(|_| Some(index));
             }
             log.push(self.step, key, Some(value));

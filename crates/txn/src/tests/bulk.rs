@@ -1,6 +1,7 @@
 use super::*;
 
 on_each_shape!(
+    a_transaction_larger_than_the_free_memory_commits_and_gives_it_back,
     a_writer_beyond_its_allowance_locks_ranges_in_bounded_memory,
     a_large_commit_appears_at_once_with_its_index_and_survives_a_crash,
     a_large_commit_that_is_refused_leaves_nothing,
@@ -92,25 +93,35 @@ async fn a_large_commit_that_is_refused_leaves_nothing(shape: Shape) {
     assert_eq!(fixture.stored_versions(TABLE), 501);
 }
 
-#[tokio::test]
-async fn a_transaction_beyond_the_memory_budget_fails_alone_and_gives_it_back() {
-    let fixture = Fixture::start(Shape::OneShard).await;
-    let memory = fixture.database().memory().clone();
+async fn a_transaction_larger_than_the_free_memory_commits_and_gives_it_back(shape: Shape) {
+    let fixture = Fixture::start_with(shape, |settings| settings.bulk.chunk_bytes = 64 << 10).await;
+    let database = fixture.database();
+    let memory = database.memory();
     let mut others = memory.reservation();
     others
         .grow(memory.limit() - memory.used() - (1 << 20))
         .unwrap();
     let idle = memory.used();
 
-    let mut greedy = fixture.begin(ReadCommitted);
-    let savepoint = greedy.savepoint();
-    let refused =
-        (0..2000_u32).try_for_each(|key| greedy.put(TABLE, &key.to_be_bytes(), &[0; 1000]));
-    assert_eq!(state(refused), Some(SqlState::OUT_OF_MEMORY));
-    greedy.rollback_to(savepoint);
-    fixture.set_all([(1, 1)]).await;
-    greedy.commit().await.unwrap();
-    assert_eq!((memory.used(), fixture.rows().await), (idle, vec![(1, 1)]));
+    let mut loader = database.begin(ReadCommitted);
+    for (key, _) in shuffled(4000) {
+        loader
+            .put(TABLE, &key.to_be_bytes(), &[key as u8; 1000])
+            .unwrap();
+    }
+    loader.commit().await.unwrap();
+    eventually("the memory is back", async || memory.used() == idle).await;
+
+    let mut reader = fixture.begin(ReadCommitted);
+    let view = reader.start_statement().await.unwrap();
+    let keys: Vec<_> = (0..4000_u32).map(u32::to_be_bytes).collect();
+    let values = reader.get_many(&view, TABLE, &keys).await.unwrap();
+    assert!(
+        values
+            .iter()
+            .enumerate()
+            .all(|(key, value)| value.as_deref() == Some(&[key as u8; 1000]))
+    );
 }
 
 async fn a_writer_beyond_its_allowance_locks_ranges_in_bounded_memory(shape: Shape) {

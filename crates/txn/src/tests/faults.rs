@@ -4,6 +4,7 @@
 //! applied twice, in part, or after an error that said "nothing happened", shows in the end. `ALBIREO_SEEDS=N` runs more.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -41,6 +42,14 @@ impl Bank {
         nodes[random.random_range(0..nodes.len())].begin(isolation)
     }
 
+    fn has_lost(&self, node: SocketAddr) -> bool {
+        !self
+            .nodes
+            .lock()
+            .iter()
+            .any(|running| running.network().address() == node)
+    }
+
     async fn transfer(&self, random: &mut StdRng) {
         let receipt = FIRST_RECEIPT + self.next_receipt.fetch_add(1, Ordering::Relaxed);
         let (from, to) = (
@@ -51,6 +60,7 @@ impl Bank {
         if random.random_bool(0.2) {
             transaction.set_lock_mode(Locking::Optimistic);
         }
+        let coordinator = transaction.database.network().address();
         let is_on_one_shard = random.random_bool(0.3);
         let work = async {
             if is_on_one_shard {
@@ -69,6 +79,7 @@ impl Bank {
             None => Fate::Committed,
             Some(SqlState::STATEMENT_COMPLETION_UNKNOWN) => Fate::Unknown,
             Some(SqlState::SERIALIZATION_FAILURE | SqlState::DEADLOCK_DETECTED) => Fate::Failed,
+            Some(SqlState::ADMIN_SHUTDOWN) if self.has_lost(coordinator) => Fate::Failed,
             Some(other) => panic!("a transfer failed with {other:?}"),
         };
         self.fates.lock().insert(receipt, fate);
@@ -117,11 +128,14 @@ impl Bank {
             if random.random_bool(0.9) {
                 self.transfer(&mut random).await;
             } else {
-                let audited = self.audit(self.begin(&mut random)).await;
-                assert!(
-                    [None, REFUSED].contains(&state(audited.clone())),
-                    "{audited:?}"
-                );
+                let auditor = self.begin(&mut random);
+                let coordinator = auditor.database.network().address();
+                if let Err(error) = self.audit(auditor).await {
+                    assert!(
+                        Some(error.state) == REFUSED || self.has_lost(coordinator),
+                        "{error}"
+                    );
+                }
             }
         }
     }
