@@ -26,6 +26,8 @@ mod protocol;
 mod server;
 mod spans;
 mod state;
+#[cfg(test)]
+mod tests;
 
 pub use client::{Notice, ShardClient};
 pub use host::Descriptor;

@@ -388,10 +388,15 @@ impl State {
         Obstacle(id, mode): Obstacle,
     ) -> (u64, oneshot::Receiver<Answer<()>>) {
         let wait = self.next_serial();
-        self.holder_or_new(transaction).waits.push((wait, id));
+        let waits = &mut self.holder_or_new(transaction).waits;
+        let has_other_waits = !waits.is_empty();
+        waits.push((wait, id));
         let lock = self.locks.entry(id).or_default();
+        // A request joins its own copy, or it would wait for those who wait for that.
+        let copy = || (lock.queue.iter()).position(|waiter| waiter.transaction == transaction);
         let position = match lock.held_by(transaction) {
             Some(_) => 0,
+            None if has_other_waits => copy().unwrap_or(lock.queue.len()),
             None => lock.queue.len(),
         };
         let (waker, woken) = oneshot::channel();

@@ -42,7 +42,7 @@ pub use lock::{
     LockedRow, Release, ReleaseFrom, Relock, Relocked, Rollback, TableIntent, TableLock,
     WaitPolicy,
 };
-pub use read::{ChangeCounts, CountChanges, Get, GetMany, ReadBarrier, Replay, Scan, ScanReply};
+pub use read::{Get, GetMany, ReadBarrier, Replay, Scan, ScanReply};
 
 use crate::Shard;
 use crate::host::Descriptor;
@@ -135,7 +135,6 @@ requests! {
     Scan => scan -> ScanReply;
     ReadBarrier => read_barrier -> u64;
     Replay => replay -> Vec<albireo_storage::CommittedChange>;
-    CountChanges => count_changes -> ChangeCounts;
     Lock => lock -> LockReply;
     Claim => claim -> (Held, Vec<usize>);
     LockRange => lock_range -> (Held, bool);

@@ -61,24 +61,3 @@ pub struct Replay {
     pub after: CommitTs,
     pub until: CommitTs,
 }
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CountChanges {
-    pub space: Keyspace,
-}
-
-/// How many rows of a keyspace a replica has changed since it opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ChangeCounts {
-    pub inserted: u64,
-    pub updated: u64,
-    pub deleted: u64,
-}
-
-impl std::ops::AddAssign for ChangeCounts {
-    fn add_assign(&mut self, other: ChangeCounts) {
-        self.inserted += other.inserted;
-        self.updated += other.updated;
-        self.deleted += other.deleted;
-    }
-}

@@ -20,7 +20,7 @@ pub use pause::Paused;
 
 use crate::host::{Descriptor, Phase, Standing};
 use crate::leader::{Tenure, Timestamps, Watchlist};
-use crate::protocol::{Answer, ChangeCounts, Redirect, Rejection};
+use crate::protocol::{Answer, Redirect, Rejection};
 use crate::state::{Command, Machine};
 
 /// Dropping it ends its tenure.
@@ -69,6 +69,11 @@ impl Shard {
         self.standing().id()
     }
 
+    /// The disk store that this replica is on.
+    pub fn store_id(&self) -> albireo_types::StoreId {
+        self.standing().store()
+    }
+
     pub fn descriptor(&self) -> Descriptor {
         self.standing().load().descriptor.clone()
     }
@@ -87,10 +92,6 @@ impl Shard {
 
     pub(crate) fn standing(&self) -> &Standing {
         &self.seat.machine.standing
-    }
-
-    pub fn change_counts(&self, space: Keyspace) -> ChangeCounts {
-        self.seat.machine.change_counts(space)
     }
 
     /// How many transactions wait for a lock.

@@ -10,8 +10,7 @@ use super::{Shard, covers, covers_keys, covers_range, run_blocking};
 use crate::host::Phase;
 use crate::leader::Tenure;
 use crate::protocol::{
-    Answer, ChangeCounts, Changes, CountChanges, Get, GetMany, ReadBarrier, Redirect, Replay, Scan,
-    ScanReply,
+    Answer, Changes, Get, GetMany, ReadBarrier, Redirect, Replay, Scan, ScanReply,
 };
 
 /// A scan's reply ends with the row that takes it past this size.
@@ -133,9 +132,5 @@ impl Shard {
             Ok(changes)
         });
         tenure.vouch_for(changes.await).await
-    }
-
-    pub(crate) async fn count_changes(&self, request: &CountChanges) -> Answer<ChangeCounts> {
-        Ok(self.change_counts(request.space))
     }
 }

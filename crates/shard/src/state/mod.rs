@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use albireo_columnar::{ColumnStore, Recorder};
-use albireo_storage::{Batch, Entries, Keyspace, KeyspaceKind, LoadId, Store};
+use albireo_storage::{Batch, Keyspace, KeyspaceKind, Store};
 use albireo_types::{CommitTs, Result, ShardId};
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard};
@@ -19,11 +19,12 @@ pub(crate) use command::{Command, Committed, Part};
 pub(crate) use ledger::{Ledger, Records};
 
 use crate::host::{Descriptor, Standing};
-use crate::protocol::{Attempt, ChangeCounts};
+use crate::protocol::Attempt;
 
+/// Lets validation skip the keyspaces that nobody has written lately.
 #[derive(Default)]
 struct Activity {
-    keyspaces: HashMap<Keyspace, (ChangeCounts, CommitTs)>,
+    last_commits: HashMap<Keyspace, CommitTs>,
     /// Commits up to here may have reached the store without being applied by this machine.
     unseen_through: CommitTs,
 }
@@ -99,15 +100,10 @@ impl Machine {
         heir.inherit(batch, Records::new(self.store.clone(), right), |_| true)
     }
 
-    pub fn change_counts(&self, space: Keyspace) -> ChangeCounts {
-        let activity = self.activity.lock();
-        (activity.keyspaces.get(&space)).map_or_else(ChangeCounts::default, |(counts, _)| *counts)
-    }
-
     pub fn may_have_changed(&self, space: Keyspace, after: CommitTs) -> bool {
         let activity = self.activity.lock();
         activity.unseen_through > after
-            || (activity.keyspaces.get(&space)).is_some_and(|(_, last)| *last > after)
+            || (activity.last_commits.get(&space)).is_some_and(|last| *last > after)
     }
 
     pub fn apply(&self, commands: &[albireo_raft::Command]) -> Result<()> {
@@ -166,7 +162,7 @@ impl Machine {
                     self.columns.forget(space)?;
                 }
                 batch.drop_keyspace(space)?;
-                self.activity.lock().keyspaces.remove(&space);
+                self.activity.lock().last_commits.remove(&space);
             }
             Command::Refuse(attempt) => self.ledger().refuse(&mut batch, attempt)?,
             Command::Forget { closed, forgotten } => {
@@ -201,62 +197,26 @@ impl Machine {
         at: CommitTs,
     ) -> Result<()> {
         for (space, writes) in commit.writes.iter() {
-            self.apply_writes(batch, recorder, *space, writes, at)?;
+            for (key, value) in writes.writes() {
+                let had_value = batch.put_version(*space, key, value, at)?;
+                if space.kind == KeyspaceKind::RowsWithColumns && (had_value || value.is_some()) {
+                    recorder.record(*space, key, at, !had_value);
+                }
+            }
+            self.note_commit(*space, at);
         }
         if let Some(load) = commit.load {
-            self.apply_load(batch, recorder, load, at)?;
+            for chunk in &self.store.commit_load(batch, load, at)? {
+                recorder.record_chunk(chunk, at);
+                self.note_commit(chunk.space, at);
+            }
         }
         self.ledger().commit(batch, commit, at)
     }
 
-    fn apply_writes(
-        &self,
-        batch: &mut Batch,
-        recorder: &mut Recorder,
-        space: Keyspace,
-        writes: &Entries,
-        at: CommitTs,
-    ) -> Result<()> {
-        let mut counts = ChangeCounts::default();
-        for (key, value) in writes.writes() {
-            let had_value = batch.put_version(space, key, value, at)?;
-            match (had_value, value) {
-                (false, None) => continue,
-                (false, Some(_)) => counts.inserted += 1,
-                (true, Some(_)) => counts.updated += 1,
-                (true, None) => counts.deleted += 1,
-            }
-            if space.kind == KeyspaceKind::RowsWithColumns {
-                recorder.record(space, key, at, !had_value);
-            }
-        }
-        self.count(space, counts, at);
-        Ok(())
-    }
-
-    fn apply_load(
-        &self,
-        batch: &mut Batch,
-        recorder: &mut Recorder,
-        load: LoadId,
-        at: CommitTs,
-    ) -> Result<()> {
-        for chunk in &self.store.commit_load(batch, load, at)? {
-            let counts = ChangeCounts {
-                inserted: chunk.inserted,
-                updated: chunk.updated,
-                deleted: chunk.deleted,
-            };
-            self.count(chunk.space, counts, at);
-            recorder.record_chunk(chunk, at);
-        }
-        Ok(())
-    }
-
-    fn count(&self, space: Keyspace, added: ChangeCounts, at: CommitTs) {
+    fn note_commit(&self, space: Keyspace, at: CommitTs) {
         let mut activity = self.activity.lock();
-        let (counts, last_commit) = activity.keyspaces.entry(space).or_default();
-        *counts += added;
-        *last_commit = at.max(*last_commit);
+        let last = activity.last_commits.entry(space).or_default();
+        *last = at.max(*last);
     }
 }
