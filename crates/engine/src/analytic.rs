@@ -5,8 +5,9 @@ use std::sync::Arc;
 use albireo_expr::Scope;
 use albireo_sql::explain::NodeActuals;
 use albireo_sql::plan::{Plan, Query, Scan};
-use albireo_types::Result;
+use albireo_txn::{KeyRange, Keyspace};
 use albireo_types::memory::MemoryBudget;
+use albireo_types::{CommitTs, Result};
 use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 
@@ -41,4 +42,43 @@ pub trait AnalyticHost<'a>: Scope {
 
     /// Where to count an operator's rows, under EXPLAIN ANALYZE.
     fn actuals(&self, plan: &Plan) -> Option<Arc<NodeActuals>>;
+
+    /// Unless this is `Never`, the methods below must be given too.
+    fn distribution(&self) -> Distribution {
+        Distribution::Never
+    }
+
+    /// An estimate for the whole table, before any filter.
+    fn table_rows(&self, _: &Scan) -> f64 {
+        0.0
+    }
+
+    /// Counts the scan as read by the transaction, and says how any node can do it. `None` if it must go
+    /// through `open_scan`, to see the transaction's own writes.
+    fn share_scan(&mut self, _: &Scan) -> Result<Option<SharedScan>> {
+        Ok(None)
+    }
+}
+
+/// Whether a plan may run on several nodes. The last three are for tests, whose tables are too small to
+/// be worth it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    /// By cost.
+    Auto,
+    Never,
+    Always,
+    /// Always, and with a side of each join broadcast where its kind allows.
+    Broadcast,
+    /// Always, and with both sides of each join shuffled unless they are colocated.
+    Shuffle,
+}
+
+/// What a scan reads. The snapshot stays open for as long as the statement runs.
+#[derive(Clone, Debug)]
+pub struct SharedScan {
+    pub space: Keyspace,
+    /// Sorted and disjoint.
+    pub ranges: Vec<KeyRange>,
+    pub at: CommitTs,
 }

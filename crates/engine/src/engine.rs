@@ -1,20 +1,26 @@
 //! What all the sessions of a node share.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
 
-use albireo_txn::Database;
+use albireo_txn::{Database, Isolation};
 use albireo_types::{Error, Result, SqlState};
 use parking_lot::Mutex;
 
 use crate::analytic::AnalyticEngine;
 use crate::catalog::{self, CatalogCache};
 use crate::ids::{Counter, IdAllocator};
+use crate::interrupt::Watchdog;
 use crate::sequences::Sequences;
 use crate::session::{PlanCache, Session};
 use crate::statistics::StatisticsStore;
-use crate::store::Access;
+use crate::store::{Access, is_transient};
 use crate::upkeep::Upkeep;
+
+const OPENING_PAUSE: Duration = Duration::from_millis(50);
+const STOPPING_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Engine {
@@ -36,21 +42,19 @@ pub(crate) struct Shared {
 }
 
 impl Engine {
-    /// Runs on a fiber. On an empty store it creates the catalog, with the superuser's SCRAM verifier
-    /// from `founding_verifier`.
+    /// Runs on a fiber, and waits for as long as the catalog's shard is unavailable. The node that founds a
+    /// cluster creates the catalog, with the superuser's SCRAM verifier from `founding_verifier`. Others
+    /// pass `None`, and wait for it to do so.
     pub fn open(
         database: Database,
         analytics: Arc<dyn AnalyticEngine>,
-        founding_verifier: &mut dyn FnMut() -> Result<String>,
+        mut founding_verifier: Option<&mut dyn FnMut() -> Result<String>>,
     ) -> Result<Self> {
-        catalog::found_if_empty(&database, founding_verifier)?;
-        let access = Access::internal(&database);
-        let view = access.start_statement()?;
         let shared = Arc::new(Shared {
             analytics,
-            catalogs: CatalogCache::load(&database, &access, &view)?,
+            catalogs: CatalogCache::default(),
             plans: PlanCache::default(),
-            statistics: StatisticsStore::load(&database, &access, &view)?,
+            statistics: StatisticsStore::default(),
             sequences: Sequences::new(&database),
             oids: IdAllocator::new(&database, Counter::Oids),
             storage_ids: IdAllocator::new(&database, Counter::StorageIds),
@@ -58,6 +62,21 @@ impl Engine {
             last_process_id: AtomicI32::new(0),
             database,
         });
+        let watchdog = Rc::<Watchdog>::default();
+        let begin = || Access::begin(&shared.database, Isolation::ReadCommitted, watchdog.clone());
+        loop {
+            let loaded = catalog::found_if_empty(begin(), founding_verifier.as_deref_mut())
+                .and_then(|exists| exists.then(|| shared.latest_catalog(&begin())).transpose());
+            match loaded {
+                Ok(Some(_)) => break,
+                Ok(None) => {}
+                Err(error) if is_transient(&error) => {
+                    tracing::info!(%error, "waiting for the catalog")
+                }
+                Err(error) => return Err(error),
+            }
+            watchdog.sleep(OPENING_PAUSE)?;
+        }
         let upkeep = Upkeep::start(shared.clone())?;
         Ok(Self {
             shared,
@@ -71,8 +90,21 @@ impl Engine {
         if let Some(upkeep) = upkeep {
             upkeep.stop();
         }
-        self.shared.statistics.save()?;
-        self.shared.sequences.save_exact_positions()
+        // Neither is needed, and the other nodes may be stopping too.
+        let Shared {
+            database,
+            catalogs,
+            statistics,
+            sequences,
+            ..
+        } = &*self.shared;
+        let access = Access::brief(database, STOPPING_LIMIT);
+        let saved =
+            (sequences.give_back_unused(&access)).and_then(|()| statistics.share(access, catalogs));
+        if let Err(error) = saved {
+            tracing::info!(%error, "sequences may skip some values after this stop");
+        }
+        Ok(())
     }
 
     /// The user's SCRAM verifier, in the form of `pg_authid.rolpassword`.

@@ -6,7 +6,7 @@ use albireo_txn::Database;
 use albireo_types::Result;
 use tokio::sync::Mutex;
 
-use crate::fiber;
+use crate::store::Access;
 
 /// The numbers are stored.
 #[derive(Clone, Copy)]
@@ -45,8 +45,8 @@ impl IdAllocator {
     }
 
     /// Gives between one and `count` ids.
-    pub fn take(&self, count: u64) -> Result<Range<u64>> {
-        fiber::wait(async {
+    pub fn take(&self, access: &Access, count: u64) -> Result<Range<u64>> {
+        access.wait(async {
             let mut free = self.free.lock().await;
             if free.is_empty() {
                 let block = self.counter.block();
@@ -60,7 +60,7 @@ impl IdAllocator {
         })
     }
 
-    pub fn next(&self) -> Result<u64> {
-        Ok(self.take(1)?.start)
+    pub fn next(&self, access: &Access) -> Result<u64> {
+        Ok(self.take(access, 1)?.start)
     }
 }

@@ -1,15 +1,15 @@
 //! The catalog is rows in the same store as the tables, which is what makes DDL transactional.
 //!
-//! Every commit that changes it raises one version number. A statement reads that number at its snapshot
-//! and takes the decoded catalog of that version from a cache, so it sees tables exactly as they were
-//! when its rows were. A transaction's own changes lie on top, and are written when it commits.
+//! Every commit that changes it raises one version number, and moves the *stamp* that the master gives out
+//! with each snapshot. Equal stamps mean equal catalogs, so a statement finds its catalog in a cache without
+//! reading anything, and sees tables exactly as they were when its rows were. Only a new stamp has the node
+//! read the version. A transaction's own changes lie on top, and are written when it commits.
 
 mod cache;
 mod pending;
 mod records;
 
 use albireo_schema::{Namespace, Role};
-use albireo_txn::Database;
 use albireo_types::{Error, Oid, Result, SqlState};
 
 pub(crate) use self::cache::CatalogCache;
@@ -17,19 +17,26 @@ pub(crate) use self::pending::PendingCatalog;
 pub(crate) use self::records::{Change, Key, Object, SPACE, decode, encode};
 use crate::store::Access;
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 /// The OID that PostgreSQL gives its `postgres` database.
 const FIRST_DATABASE: Oid = 5;
 
+/// Tells whether the catalog exists now. Only the node that founds the cluster has a `verifier`.
 pub(crate) fn found_if_empty(
-    database: &Database,
-    verifier: &mut dyn FnMut() -> Result<String>,
-) -> Result<()> {
-    let access = Access::internal(database);
-    let view = access.start_statement()?;
-    if let Some(stored) = access.lock(&view, SPACE, &Key::Format.bytes())?.value {
-        return check_format(decode(&stored)?);
+    access: Access,
+    verifier: Option<&mut (dyn FnMut() -> Result<String> + '_)>,
+) -> Result<bool> {
+    let (view, key) = (access.start_statement()?, Key::Format.bytes());
+    let mut stored = access.get(&view, SPACE, &key)?;
+    if stored.is_none() && verifier.is_some() {
+        stored = access.lock(&view, SPACE, &key)?.value;
     }
+    if let Some(stored) = stored {
+        return check_format(decode(&stored)?).map(|()| true);
+    }
+    let Some(verifier) = verifier else {
+        return Ok(false);
+    };
     let objects = [
         Object::Database(albireo_schema::Database {
             oid: FIRST_DATABASE,
@@ -54,7 +61,8 @@ pub(crate) fn found_if_empty(
     }
     access.put(SPACE, &Key::Format.bytes(), &encode(&FORMAT_VERSION)?)?;
     access.put(SPACE, &Key::Version.bytes(), &records::encode_version(1))?;
-    access.commit()
+    access.transaction().changes_catalog();
+    access.commit().map(|()| true)
 }
 
 fn check_format(version: u32) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use albireo_schema::{Catalog, Database, Namespace, Relation, Role, Sequence, Table, View};
-use albireo_txn::{DEFAULT_DATASPACE, KeyRange, Keyspace, KeyspaceKind};
-use albireo_types::{Error, Oid, Result, StorageId};
+use albireo_txn::{KeyRange, Keyspace, KeyspaceKind};
+use albireo_types::{DataspaceId, Error, Oid, Result, StorageId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::store::Access;
 
 pub(crate) const SPACE: Keyspace = Keyspace {
-    dataspace: DEFAULT_DATASPACE,
+    dataspace: DataspaceId::DEFAULT,
     storage: StorageId(1),
     kind: KeyspaceKind::Rows,
 };
@@ -26,7 +26,11 @@ pub(crate) enum Key<'a> {
     Name(Oid, &'a str),
     /// A sequence's position, by OID and generation.
     Sequence(Oid, u64),
+    /// A table's sample, and the counts of its changes since.
     Statistics(StorageId),
+    Tally(StorageId),
+    /// Has no value. Written by the transaction that makes a dataspace, or by upkeep if that one is gone.
+    Dataspace(DataspaceId),
     /// Storage to free once no snapshot can see it.
     Dropped(StorageId),
 }
@@ -45,7 +49,8 @@ impl Key<'_> {
                 bytes.extend(oid.to_be_bytes());
                 bytes.extend(generation.to_be_bytes());
             }
-            Self::Statistics(storage) | Self::Dropped(storage) => {
+            Self::Dataspace(id) => bytes.extend(id.0.to_be_bytes()),
+            Self::Statistics(storage) | Self::Tally(storage) | Self::Dropped(storage) => {
                 bytes.extend(storage.0.to_be_bytes());
             }
         }
@@ -65,6 +70,8 @@ impl Key<'_> {
             Self::Name(..) => b'n',
             Self::Sequence(..) => b'q',
             Self::Statistics(_) => b's',
+            Self::Tally(_) => b't',
+            Self::Dataspace(_) => b'a',
             Self::Dropped(_) => b'd',
         }
     }
@@ -134,7 +141,6 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         .map_err(|error| Error::corrupted(format!("a catalog record is damaged: {error}")))
 }
 
-/// Not JSON, since every statement reads it.
 pub(super) fn encode_version(version: u64) -> [u8; 8] {
     version.to_be_bytes()
 }

@@ -35,6 +35,7 @@ impl Definer<'_> {
                 AlterAction::SetDefault(column, default) => {
                     self.set_default(&mut table, *column, default.as_ref())?
                 }
+                AlterAction::SetOptions(options) => self.set_options(&mut table, options)?,
                 AlterAction::Skip(notice) => self.notice(notice),
             }
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use albireo_schema::{
-    Check, ColumnDefault, Definition, Index, IndexRole, Namespace, OutputColumn, Relation,
-    Sequence, Table, View,
+    Check, ColumnDefault, Definition, Index, IndexPlacement, IndexRole, Namespace, OutputColumn,
+    Relation, Sequence, Table, View,
 };
 use albireo_sql::plan::Query;
 use albireo_sql::{CreateTable, NewCheck, NewColumn, NewIndex, NewName, SequenceOptions};
@@ -29,6 +29,7 @@ impl Definer<'_> {
             return Err(error.with_detail("The prefix \"pg_\" is reserved for system schemas."));
         }
         if self.catalog.namespace_named(name).is_none() {
+            self.lock(self.catalog.database.oid, TableLock::Shared)?;
             self.lock_name(0, name)?;
         }
         if self.catalog.namespace_named(name).is_some() {
@@ -51,9 +52,6 @@ impl Definer<'_> {
         let NewName { namespace, name } = &statement.name;
         if !self.claim_name(*namespace, name, statement.if_not_exists)? {
             return Ok(None);
-        }
-        if let Some(other) = statement.options.colocate_with {
-            self.lock(other, TableLock::Shared)?;
         }
         let mut table = Table {
             oid: self.new_oid()?,
@@ -79,6 +77,8 @@ impl Definer<'_> {
         for index in &statement.indexes {
             self.attach_index(&mut table, index)?;
         }
+        // Last, so that a mistake in the statement costs no shards.
+        table.dataspace = self.dataspace_for(&table)?;
         self.put_table(&table);
         self.adopt(&table);
         let query = statement.query.as_ref();
@@ -168,11 +168,7 @@ impl Definer<'_> {
         let index = Index {
             name: self.index_name(table, new)?,
             oid: self.new_oid()?,
-            storage: if primary {
-                table.storage
-            } else {
-                self.new_storage()?
-            },
+            storage: table.storage,
             keys: new.keys.clone(),
             role: new.role,
             nulls_distinct: new.nulls_distinct,
@@ -183,6 +179,9 @@ impl Definer<'_> {
         }
         let position = if primary { 0 } else { table.indexes.len() };
         table.indexes.insert(position, index);
+        if table.placement(&table.indexes[position]) != IndexPlacement::Rows {
+            table.indexes[position].storage = self.new_storage()?;
+        }
         // The name is now taken, for the rest of this statement too.
         self.put_table(table);
         Ok(position)

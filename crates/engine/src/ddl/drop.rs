@@ -176,11 +176,6 @@ impl Definer<'_> {
                             format!("constraint {} on table {}", check.name, table.name);
                         note(description, &|oid| check.condition.uses(oid));
                     }
-                    if let Some(other) = table.options.colocate_with {
-                        note(format!("colocation of table {}", table.name), &|oid| {
-                            oid == other
-                        });
-                    }
                 }
                 _ => {}
             }
@@ -198,25 +193,15 @@ impl Definer<'_> {
             column.default.take_if(|default| default.uses(dropped));
         }
         table.checks.retain(|check| !check.condition.uses(dropped));
-        if table
-            .options
-            .colocate_with
-            .take_if(|other| *other == dropped)
-            .is_some()
-        {
-            table
-                .options
-                .written
-                .retain(|(name, _)| name != "colocate_with");
-        }
         self.put_table(&table);
         Ok(())
     }
 
     fn remove(&mut self, oid: Oid) -> Result<()> {
-        match self.catalog.relation(oid) {
+        match self.catalog.relation(oid).cloned() {
             Some(Relation::Table(table)) => {
-                table_spaces(table).try_for_each(|space| self.discard(space))?
+                self.release_followers(&table)?;
+                table_spaces(&table).try_for_each(|space| self.discard(space))?
             }
             Some(Relation::Sequence(sequence)) => {
                 let position = Key::Sequence(oid, sequence.generation).bytes();

@@ -1,20 +1,22 @@
 //! Statements that change the catalog.
 //!
-//! Each locks what it changes exclusively, and what it comes to depend on in shared mode, as writers lock
-//! their tables. After every wait it looks at the newest catalog: if a locked object is no longer what
-//! the statement was bound against, the statement starts over.
+//! Each locks what it changes exclusively, and what it comes to depend on in shared mode. A writer locks
+//! its table only at one of the table's shards, so a change to a table also locks all of those. After
+//! every wait a statement looks at the newest catalog: if a locked object is no longer what it was bound
+//! against, it starts over.
 
 mod alter;
 mod create;
 mod drop;
 mod names;
+mod placement;
 mod rewrite;
 
 use std::sync::Arc;
 
 use albireo_schema::{Catalog, Definition, Table};
 use albireo_sql::Ddl;
-use albireo_txn::{Isolation, Keyspace, TableLock};
+use albireo_txn::{Isolation, Keyspace, Locking, TableLock};
 use albireo_types::{Error, Oid, Result, SqlState, StorageId, Value};
 
 use crate::catalog::{Change, Key, Object, PendingCatalog, SPACE, encode};
@@ -48,10 +50,11 @@ pub(crate) fn run(
 ) -> Result<Option<Done>> {
     let name = command_name(statement);
     context.require_writable(name)?;
-    let committed = context
-        .engine()
-        .catalogs
-        .at(&context.access, &context.access.latest_view()?)?;
+    context
+        .access
+        .transaction()
+        .set_lock_mode(Locking::Pessimistic);
+    let committed = context.engine().latest_catalog(&context.access)?;
     let mut definer = Definer {
         context,
         pending,
@@ -147,6 +150,12 @@ impl Definer<'_> {
 
     /// Locks a relation or schema, and checks that it is still as the statement's snapshot has it.
     fn lock(&mut self, oid: Oid, mode: TableLock) -> Result<()> {
+        // Writers first, since one of them may be about to change the table too.
+        if mode == TableLock::Exclusive
+            && let Some(table) = self.committed.table(oid)
+        {
+            self.context.access.exclude_writers(table)?;
+        }
         self.context.access.lock_object(oid, mode)?;
         self.refresh()?;
         let latest = self.pending.over(&self.committed);
@@ -161,12 +170,7 @@ impl Definer<'_> {
     }
 
     fn refresh(&mut self) -> Result<()> {
-        let access = &self.context.access;
-        let committed = self
-            .context
-            .engine()
-            .catalogs
-            .at(access, &access.latest_view()?)?;
+        let committed = self.context.engine().latest_catalog(&self.context.access)?;
         if !Arc::ptr_eq(&committed, &self.committed) {
             self.catalog = self.pending.over(&committed);
             self.committed = committed;
@@ -204,7 +208,12 @@ impl Definer<'_> {
     }
 
     fn new_oid(&self) -> Result<Oid> {
-        let oid = self.context.engine().oids.next()?.try_into();
+        let oid = self
+            .context
+            .engine()
+            .oids
+            .next(&self.context.access)?
+            .try_into();
         oid.map_err(|_| {
             Error::new(
                 SqlState::PROGRAM_LIMIT_EXCEEDED,
@@ -214,7 +223,11 @@ impl Definer<'_> {
     }
 
     fn new_storage(&self) -> Result<StorageId> {
-        self.context.engine().storage_ids.next().map(StorageId)
+        self.context
+            .engine()
+            .storage_ids
+            .next(&self.context.access)
+            .map(StorageId)
     }
 
     /// Older snapshots may still read it, so it is freed in the background.

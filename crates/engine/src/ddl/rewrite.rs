@@ -68,19 +68,19 @@ impl Definer<'_> {
             .transaction()
             .adopt_new_keyspace(index_space(table, index));
         let mut writer = TableWriter::new(self.context, table);
-        access.scan_batches(
+        let cursor = access.cursor(
             &access.latest_view()?,
             row_space(table),
             KeyRange::ALL,
             false,
-            |rows| {
-                let Some(duplicate) = writer.fill_index(index, rows)? else {
-                    return Ok(());
-                };
-                let key = describe_key(table, index, &duplicate, &self.context.format);
-                Err(self.not_unique(table, &index.name, &key))
-            },
-        )
+        );
+        access.read_batches(cursor, |rows| {
+            let Some(duplicate) = writer.fill_index(index, rows)? else {
+                return Ok(());
+            };
+            let key = describe_key(table, index, &duplicate, &self.context.format);
+            Err(self.not_unique(table, &index.name, &key))
+        })
     }
 
     /// Moves the rows of `old` into new storage for `table`, passing each through `adjust`.
@@ -112,8 +112,9 @@ impl Definer<'_> {
     pub(super) fn replace_storage(&self, old: &Table, table: &mut Table) -> Result<()> {
         table_spaces(old).try_for_each(|space| self.discard(space))?;
         table.storage = self.new_storage()?;
+        let stores_rows = table.row_index().map(|index| index.oid);
         for index in &mut table.indexes {
-            index.storage = if index.is_primary() {
+            index.storage = if Some(index.oid) == stores_rows {
                 table.storage
             } else {
                 self.new_storage()?

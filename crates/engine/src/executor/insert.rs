@@ -23,6 +23,8 @@ pub(crate) struct Inserter<'a> {
 struct Conflict<'a> {
     index: &'a Index,
     row_key: Vec<u8>,
+    /// As opposed to an index entry that points to the row.
+    is_row_key: bool,
     change: Change,
 }
 
@@ -88,7 +90,7 @@ impl<'a> Inserter<'a> {
             }
             // Other writers lock a row before its index entries, so waiting for the row with an entry
             // locked could deadlock. A row's own key keeps its place in the queue.
-            let keeps_lock = conflict.index.is_primary() && on_conflict.update.is_some();
+            let keeps_lock = conflict.is_row_key && on_conflict.update.is_some();
             if !keeps_lock {
                 access.transaction().rollback_to(before);
             }
@@ -110,20 +112,18 @@ impl<'a> Inserter<'a> {
         let table = &*self.node.table;
         for position in &on_conflict.arbiters {
             let index = &table.indexes[*position];
-            if !index_key(index, &self.row, &[], &mut self.key) {
+            if !index_key(table, index, &self.row, &[], &mut self.key) {
                 continue;
             }
             let space = index_space(table, index);
             let Locked { value, change } = context.access.lock(&context.view, space, &self.key)?;
             if let Some(value) = value {
-                let row_key = if index.is_primary() {
-                    &self.key
-                } else {
-                    &value[..]
-                };
+                let is_row_key = space == row_space(table);
+                let row_key = if is_row_key { &self.key } else { &value[..] };
                 return Ok(Some(Conflict {
                     index,
                     row_key: row_key.to_vec(),
+                    is_row_key,
                     change,
                 }));
             }
@@ -152,7 +152,7 @@ impl<'a> Inserter<'a> {
         };
         let (mut old, mut old_key) = (Vec::new(), Vec::new());
         decode_row(table, &stored, &mut old)?;
-        index_key(conflict.index, &old, &[], &mut old_key);
+        index_key(table, conflict.index, &old, &[], &mut old_key);
         if old_key != self.key {
             return Ok(None);
         }

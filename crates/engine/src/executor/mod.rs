@@ -11,6 +11,7 @@ mod insert;
 mod join;
 mod modify;
 mod project;
+mod ranges;
 mod scan;
 mod sets;
 mod sort;
@@ -26,7 +27,7 @@ use std::time::{Duration, Instant};
 use albireo_expr::{Environment, Expr, Scope, SubqueryId, VarId};
 use albireo_sql::explain::NodeActuals;
 use albireo_sql::plan::{Command, CteId, Op, Plan, Query};
-use albireo_txn::Isolation;
+use albireo_txn::{Isolation, LockMode};
 use albireo_types::{Error, Result, Value};
 
 use self::buffer::RowBuffer;
@@ -65,6 +66,8 @@ pub(crate) struct Executor<'a> {
     subqueries: Vec<Option<Rc<SubqueryResult>>>,
     /// Innermost last.
     ctes: Vec<(CteId, CteRows<'a>)>,
+    /// The key variable of a scan whose row is certain to be locked, and in which mode.
+    lock_on_read: Option<(VarId, LockMode)>,
     changed_rows: u64,
     restart: bool,
 }
@@ -79,6 +82,7 @@ impl<'a> Executor<'a> {
             slots: vec![Value::Null; query.vars.len()],
             subqueries: Vec::new(),
             ctes: Vec::new(),
+            lock_on_read: None,
             changed_rows: 0,
             restart: false,
         }

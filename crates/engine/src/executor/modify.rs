@@ -23,6 +23,7 @@ impl<'a> Executor<'a> {
         let mode = update_lock_mode(table, &node.assignments);
         let mut writer = TableWriter::new(self.context, table);
         let (mut old, mut new) = (Vec::new(), Vec::new());
+        self.lock_while_reading(&node.input, mode);
         self.run(&node.input, &mut |this| {
             let Some(key) = this.lock_to_change(&node.target, &node.input, mode, &mut old)? else {
                 return Ok(());
@@ -32,33 +33,36 @@ impl<'a> Executor<'a> {
             writer.update(key.as_bytes().unwrap_or_default(), &old, &new)?;
             this.changed_rows += 1;
             consumer(this)
-        })
+        })?;
+        Ok(writer.finish()?)
     }
 
     pub(super) fn delete(&mut self, node: &'a Delete, consumer: Consumer<'_, 'a>) -> Flow {
         let mut writer = TableWriter::new(self.context, &node.target.table);
         let mut old = Vec::new();
+        let mode = LockMode::Update;
+        self.lock_while_reading(&node.input, mode);
         self.run(&node.input, &mut |this| {
-            let mode = LockMode::Update;
             let Some(key) = this.lock_to_change(&node.target, &node.input, mode, &mut old)? else {
                 return Ok(());
             };
             writer.delete(key.as_bytes().unwrap_or_default(), &old)?;
             this.changed_rows += 1;
             consumer(this)
-        })
+        })?;
+        Ok(writer.finish()?)
     }
 
     pub(super) fn lock(&mut self, node: &'a Lock, consumer: Consumer<'_, 'a>) -> Flow {
         let mut row = Vec::new();
+        if let [only] = node.targets.as_slice()
+            && only.wait == LockWait::Block
+        {
+            self.lock_while_reading(&node.input, lock_mode(only.strength));
+        }
         self.run(&node.input, &mut |this| {
             for locked in &node.targets {
-                let mode = match locked.strength {
-                    LockStrength::KeyShare => LockMode::KeyShare,
-                    LockStrength::Share => LockMode::Share,
-                    LockStrength::NoKeyUpdate => LockMode::NoKeyUpdate,
-                    LockStrength::Update => LockMode::Update,
-                };
+                let mode = lock_mode(locked.strength);
                 let policy = match locked.wait {
                     LockWait::Block => WaitPolicy::Block,
                     LockWait::SkipLocked => WaitPolicy::Skip,
@@ -73,6 +77,15 @@ impl<'a> Executor<'a> {
             }
             consumer(this)
         })
+    }
+
+    /// Where a unique key alone decides that a row is wanted, one request can read and lock it.
+    fn lock_while_reading(&mut self, input: &Plan, mode: LockMode) {
+        if let Op::Scan(scan) = &input.op
+            && scan.is_decided_by_key()
+        {
+            self.lock_on_read = scan.key.map(|key| (key, mode));
+        }
     }
 
     /// Gives the row's key if the statement is to change it.
@@ -112,9 +125,10 @@ impl<'a> Executor<'a> {
             Change::ByOthers => return Err(concurrent_change(locked.value.is_some())),
         };
         let Some(stored) = locked.value else {
-            // A row whose primary key was updated looks deleted, and may qualify under its new key.
-            let cannot_have_moved =
-                table.primary_key().is_none() || only_scan(input).is_some_and(reads_by_primary_key);
+            // A row whose primary key or shard key was updated looks deleted, and may qualify where it went.
+            let cannot_have_moved = (table.primary_key().is_none()
+                && table.shard_columns().is_empty())
+                || only_scan(input).is_some_and(Scan::reads_by_row_key);
             self.restart |= policy != WaitPolicy::Skip && !cannot_have_moved;
             return Ok(false);
         };
@@ -202,18 +216,21 @@ fn only_scan(plan: &Plan) -> Option<&Scan> {
     }
 }
 
-fn reads_by_primary_key(scan: &Scan) -> bool {
-    let albireo_sql::plan::Access::Index(access) = &scan.access else {
-        return false;
-    };
-    scan.is_point_read() && scan.table.indexes[access.index].is_primary()
+fn lock_mode(strength: LockStrength) -> LockMode {
+    match strength {
+        LockStrength::KeyShare => LockMode::KeyShare,
+        LockStrength::Share => LockMode::Share,
+        LockStrength::NoKeyUpdate => LockMode::NoKeyUpdate,
+        LockStrength::Update => LockMode::Update,
+    }
 }
 
-/// An update that leaves every unique key alone lets `FOR KEY SHARE` through.
+/// An update that leaves the shard key and every unique key alone lets `FOR KEY SHARE` through.
 pub(super) fn update_lock_mode(table: &Table, assignments: &[(ColumnId, Expr)]) -> LockMode {
     let unique = table.indexes.iter().filter(|index| index.is_unique());
-    let mut keys = unique.flat_map(|index| &index.keys);
-    if keys.any(|key| assignments.iter().any(|(column, _)| *column == key.column)) {
+    let unique = unique.flat_map(|index| &index.keys).map(|key| &key.column);
+    let mut keys = unique.chain(table.shard_columns());
+    if keys.any(|key| assignments.iter().any(|(column, _)| column == key)) {
         LockMode::Update
     } else {
         LockMode::NoKeyUpdate

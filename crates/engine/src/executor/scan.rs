@@ -1,25 +1,18 @@
 //! Reads of the row store and of system views.
 
 use albireo_expr::{CompareOp, ElementTest, Expr, VarId};
-use albireo_schema::{Index, IndexKey, SystemView};
-use albireo_sql::plan::{Access, IndexAccess, KeyBound, KeyMatch, Scan};
-use albireo_txn::KeyRange;
-use albireo_types::{Error, Result, SqlState, Value, key, row};
-use smallvec::{SmallVec, smallvec};
+use albireo_schema::{Index, IndexKey, IndexPlacement, SystemView};
+use albireo_sql::plan::{Access, IndexAccess, KeyMatch, Scan};
+use albireo_txn::{Cursor, Entries, KeyRange};
+use albireo_types::{Error, Result, ShardId, SqlState, Value, row};
+use itertools::Itertools;
+use smallvec::SmallVec;
 
-use super::{Consumer, Executor, Flow};
+use super::ranges::{Probe, Probes};
+use super::{Consumer, Executor, Flow, settle};
 use crate::session::Context;
-use crate::store::{index_space, row_space};
+use crate::store::{FIRST_BATCH_ROWS, LARGEST_BATCH_ROWS, index_space, row_space};
 use crate::system;
-
-/// Several IN lists on one index multiply. Past this, only the leading lists narrow the scan.
-const MAX_RANGES: usize = 1 << 20;
-
-/// The encoded values of an index's leading columns, in index order.
-struct Prefixes {
-    keys: SmallVec<[Vec<u8>; 1]>,
-    columns: usize,
-}
 
 /// A scan, and those of its conditions that each row must still be tested for.
 struct Reading<'s> {
@@ -33,28 +26,82 @@ impl<'a> Executor<'a> {
         match &scan.access {
             Access::Rows => {
                 counts.rows.update(|count| count + 1);
-                let filter = scan.filter.iter().collect();
-                self.scan_rows(&Reading { scan, filter }, KeyRange::ALL, false, consumer)
+                self.scan_table(scan, consumer)
             }
             Access::Index(access) => {
                 counts.index.update(|count| count + 1);
-                self.scan_index(scan, access, consumer)
+                match self.probes(scan, access)? {
+                    Some(probes) => self.scan_index(scan, access, &probes, consumer),
+                    None => self.scan_table(scan, consumer),
+                }
             }
             Access::Columns => Err(Error::internal("a column scan is not vectorized").into()),
         }
     }
 
+    /// For EXPLAIN. Those of a global index, and not of the rows that it leads to. Conditions whose
+    /// values come only as the query runs count as absent.
+    pub(crate) fn shards_read(&mut self, scan: &Scan) -> Result<Vec<ShardId>> {
+        let table = &scan.table;
+        let (mut space, mut ranges) = (row_space(table), vec![KeyRange::ALL]);
+        if scan.routing.are_constant() {
+            ranges = self.row_ranges(scan)?;
+        }
+        if let Access::Index(access) = &scan.access {
+            let index = &table.indexes[access.index];
+            let placement = table.placement(index);
+            if placement == IndexPlacement::Global {
+                (space, ranges) = (index_space(table, index), vec![KeyRange::ALL]);
+            }
+            if placement != IndexPlacement::Local
+                && scan.routing.are_constant()
+                && access.keys.are_constant()
+                && let Some(probes) = self.probes(scan, access)?
+            {
+                ranges.clear();
+                settle(self.for_each_probe(&probes, &mut |_, probe| {
+                    ranges.push(match probe {
+                        Probe::Key(key) => KeyRange::inclusive(key, key),
+                        Probe::Range(range, _) => range,
+                    });
+                    Ok(())
+                }))?;
+            }
+        }
+        let database = &self.context.engine().database;
+        let shards = ranges
+            .iter()
+            .flat_map(|range| database.shards_of(space, range));
+        Ok(shards.sorted().dedup().collect())
+    }
+
+    fn scan_table(&mut self, scan: &Scan, consumer: Consumer<'_, 'a>) -> Flow {
+        let Context { access, view, .. } = self.context;
+        let filter = scan.filter.iter().collect();
+        let reading = Reading { scan, filter };
+        for range in self.row_ranges(scan)? {
+            self.context.tick()?;
+            let cursor = access.cursor(view, row_space(&scan.table), range, false);
+            self.read_rows(&reading, cursor, consumer)?;
+        }
+        Ok(())
+    }
+
     fn scan_index(
         &mut self,
         scan: &Scan,
-        access: &IndexAccess,
+        keys: &IndexAccess,
+        probes: &Probes,
         consumer: Consumer<'_, 'a>,
     ) -> Flow {
-        let index = &scan.table.indexes[access.index];
-        let prefixes = self.prefixes(index, access)?;
+        let Context { access, view, .. } = self.context;
+        let index = &scan.table.indexes[keys.index];
         // Testing each row against the array that found it would take quadratic time.
         let is_enforced = |condition: &Expr| {
-            let mut parts = index.keys.iter().zip(&access.prefix[..prefixes.columns]);
+            let mut parts = index
+                .keys
+                .iter()
+                .zip(&keys.keys.prefix[..probes.matched_columns()]);
             parts.any(|(part, matched)| is_array_test(condition, scan, *part, matched))
         };
         let filter = scan
@@ -63,107 +110,38 @@ impl<'a> Executor<'a> {
             .filter(|condition| !is_enforced(condition))
             .collect();
         let reading = &Reading { scan, filter };
-        let single_row = index.is_unique()
-            && prefixes.columns == index.keys.len()
-            && !access
-                .prefix
-                .iter()
-                .any(|part| matches!(part, KeyMatch::Null));
-        for prefix in prefixes.keys {
-            if single_row {
-                self.read_unique(reading, index, &prefix, consumer)?;
-                continue;
+        let (space, placement) = (index_space(&scan.table, index), scan.table.placement(index));
+        let (mut waiting, mut batch_rows) = (Entries::new(), FIRST_BATCH_ROWS);
+        self.for_each_probe(probes, &mut |this, probe| match probe {
+            Probe::Key(key) if probes.is_single() => {
+                this.read_unique(reading, index, key, consumer)
             }
-            let range = match index.keys.get(prefixes.columns) {
-                Some(part) if prefixes.columns == access.prefix.len() => {
-                    self.bounded_range(&prefix, *part, access)?
+            Probe::Key(key) => {
+                waiting.push(key, &[]);
+                if waiting.len() < batch_rows {
+                    return Ok(());
                 }
-                _ => Some(KeyRange::prefix(&prefix)),
-            };
-            match range {
-                None => {}
-                Some(range) if index.is_primary() => {
-                    self.scan_rows(reading, range, access.reverse, consumer)?;
-                }
-                Some(range) => {
-                    self.scan_entries(reading, index, range, access.reverse, consumer)?
-                }
+                batch_rows = (batch_rows * 2).min(LARGEST_BATCH_ROWS);
+                this.read_many(reading, index, &std::mem::take(&mut waiting), consumer)
             }
-        }
-        Ok(())
-    }
-
-    fn prefixes(&mut self, index: &Index, access: &IndexAccess) -> Result<Prefixes> {
-        let mut keys: SmallVec<[Vec<u8>; 1]> = smallvec![Vec::with_capacity(32)];
-        let mut columns = 0;
-        for (part, matched) in index.keys.iter().zip(&access.prefix) {
-            let value = match matched {
-                KeyMatch::Null => Value::Null,
-                KeyMatch::Equal(expr) | KeyMatch::AnyOf(expr) => expr.eval(self)?,
-            };
-            match (matched, &value) {
-                (KeyMatch::Equal(_) | KeyMatch::AnyOf(_), Value::Null) => keys.clear(),
-                (KeyMatch::AnyOf(_), Value::Array(array)) => {
-                    if keys.len() > 1 && keys.len() * array.elements.len() > MAX_RANGES {
-                        break;
-                    }
-                    keys = extend_by_each(&keys, *part, &array.elements);
-                }
-                _ => {
-                    for key in &mut keys {
-                        key::encode(&value, part.order(), key);
-                    }
-                }
+            Probe::Range(range, routes) => {
+                let cursor = access.cursor(view, space, range, keys.reverse);
+                let cursor = match placement {
+                    IndexPlacement::Rows => return this.read_rows(reading, cursor, consumer),
+                    IndexPlacement::Local if routes.is_empty() => return Ok(()),
+                    IndexPlacement::Local => cursor.within(routes),
+                    IndexPlacement::Global => cursor,
+                };
+                access.read_batches(cursor, |entries| {
+                    let row_keys = entries.iter().map(|(_, row_key)| row_key).collect_vec();
+                    this.follow_entries(reading, index, &row_keys, consumer)
+                })
             }
-            columns += 1;
+        })?;
+        if waiting.is_empty() {
+            return Ok(());
         }
-        if access.reverse {
-            keys.reverse();
-        }
-        Ok(Prefixes { keys, columns })
-    }
-
-    /// `None` if a bound is null, or the bounds leave nothing between them.
-    fn bounded_range(
-        &mut self,
-        prefix: &[u8],
-        part: IndexKey,
-        access: &IndexAccess,
-    ) -> Result<Option<KeyRange>> {
-        let mut range = KeyRange::prefix(prefix);
-        if access.lower.is_none() && access.upper.is_none() {
-            return Ok(Some(range));
-        }
-        let (first, last) = if part.descending {
-            (&access.upper, &access.lower)
-        } else {
-            (&access.lower, &access.upper)
-        };
-        for (bound, is_start) in [(first, true), (last, false)] {
-            let (value, inclusive) = match bound {
-                Some(KeyBound { value, inclusive }) => match value.eval(self)? {
-                    Value::Null => return Ok(None),
-                    value => (value, *inclusive),
-                },
-                // The open end stops short of the nulls, if they lie on that side.
-                None if is_start == part.nulls_first => (Value::Null, false),
-                None => continue,
-            };
-            let mut key = prefix.to_vec();
-            key::encode(&value, part.order(), &mut key);
-            let edge = if is_start == inclusive {
-                Some(key)
-            } else {
-                key::prefix_end(&key)
-            };
-            match (is_start, edge) {
-                (true, Some(start)) => range.start = start,
-                (true, None) => return Ok(None),
-                (false, end) => range.end = end,
-            }
-        }
-        let empty = range.end.as_ref().is_some_and(|end| *end <= range.start);
-        Ok((!empty).then_some(range))
+        self.read_many(reading, index, &waiting, consumer)
     }
 
     fn read_unique(
@@ -174,50 +152,73 @@ impl<'a> Executor<'a> {
         consumer: Consumer<'_, 'a>,
     ) -> Flow {
         let Context { access, view, .. } = self.context;
-        self.context.tick()?;
-        let Some(found) = access.get(view, index_space(&scan.table, index), key)? else {
+        let (space, rows) = (index_space(&scan.table, index), row_space(&scan.table));
+        let lock = self.lock_on_read.filter(|(var, _)| Some(*var) == scan.key);
+        let read_row = |key: &[u8]| match lock {
+            Some((_, mode)) => access.get_to_lock(view, rows, key, mode),
+            None => access.get(view, rows, key),
+        };
+        if space == rows {
+            // An old snapshot will do only for a row that is then locked, or that is the transaction's own.
+            let stored = match lock {
+                None if self.context.has_old_view => {
+                    access.transaction().read_own(view, rows, key)?.flatten()
+                }
+                _ => read_row(key)?,
+            };
+            self.restart |= self.context.has_old_view && stored.is_none();
+            return stored.map_or(Ok(()), |stored| {
+                self.offer_row(reading, key, &stored, consumer)
+            });
+        }
+        let Some(row_key) = access.get(view, space, key)? else {
             return Ok(());
         };
-        if index.is_primary() {
-            return self.offer_row(reading, key, &found, consumer);
-        }
-        let stored = access.get(view, row_space(&scan.table), &found)?;
-        let stored = stored.ok_or_else(|| dangling_entry(index))?;
-        self.offer_row(reading, &found, &stored, consumer)
+        let stored = read_row(&row_key)?.ok_or_else(|| dangling_entry(index))?;
+        self.offer_row(reading, &row_key, &stored, consumer)
     }
 
-    fn scan_rows(
+    fn read_many(
         &mut self,
         reading @ Reading { scan, .. }: &Reading,
-        range: KeyRange,
-        reverse: bool,
+        index: &Index,
+        keys: &Entries,
         consumer: Consumer<'_, 'a>,
     ) -> Flow {
         let Context { access, view, .. } = self.context;
-        access.scan_batches(view, row_space(&scan.table), range, reverse, |batch| {
+        let space = index_space(&scan.table, index);
+        let found = access.get_many(view, space, &keys.keys().collect_vec())?;
+        if space != row_space(&scan.table) {
+            let row_keys = found.iter().filter_map(Option::as_deref).collect_vec();
+            return self.follow_entries(reading, index, &row_keys, consumer);
+        }
+        keys.keys().zip(found).try_for_each(|(key, stored)| {
+            stored.map_or(Ok(()), |stored| {
+                self.offer_row(reading, key, &stored, consumer)
+            })
+        })
+    }
+
+    fn read_rows(&mut self, reading: &Reading, cursor: Cursor, consumer: Consumer<'_, 'a>) -> Flow {
+        self.context.access.read_batches(cursor, |batch| {
             batch
                 .iter()
                 .try_for_each(|(key, stored)| self.offer_row(reading, key, stored, consumer))
         })
     }
 
-    fn scan_entries(
+    fn follow_entries(
         &mut self,
         reading @ Reading { scan, .. }: &Reading,
         index: &Index,
-        range: KeyRange,
-        reverse: bool,
+        row_keys: &[&[u8]],
         consumer: Consumer<'_, 'a>,
     ) -> Flow {
         let Context { access, view, .. } = self.context;
-        let space = index_space(&scan.table, index);
-        access.scan_batches(view, space, range, reverse, |entries| {
-            let keys: Vec<&[u8]> = entries.iter().map(|(_, row_key)| row_key).collect();
-            let rows = access.get_many(view, row_space(&scan.table), &keys)?;
-            keys.iter().zip(rows).try_for_each(|(key, stored)| {
-                let stored = stored.ok_or_else(|| dangling_entry(index))?;
-                self.offer_row(reading, key, &stored, consumer)
-            })
+        let rows = access.get_many(view, row_space(&scan.table), row_keys)?;
+        row_keys.iter().zip(rows).try_for_each(|(key, stored)| {
+            let stored = stored.ok_or_else(|| dangling_entry(index))?;
+            self.offer_row(reading, key, &stored, consumer)
         })
     }
 
@@ -298,25 +299,6 @@ fn is_array_test(condition: &Expr, scan: &Scan, part: IndexKey, matched: &KeyMat
     };
     let is_key = |var| scan.columns.contains(&(part.column, var));
     left.as_var().is_some_and(is_key) && **array == *list
-}
-
-/// Every prefix followed by every value, sorted and without repeats.
-fn extend_by_each(
-    prefixes: &[Vec<u8>],
-    part: IndexKey,
-    values: &[Value],
-) -> SmallVec<[Vec<u8>; 1]> {
-    let mut keys = SmallVec::<[Vec<u8>; 1]>::new();
-    for prefix in prefixes {
-        for value in values.iter().filter(|value| !value.is_null()) {
-            let mut key = prefix.clone();
-            key::encode(value, part.order(), &mut key);
-            keys.push(key);
-        }
-    }
-    keys.sort_unstable();
-    keys.dedup();
-    keys
 }
 
 fn dangling_entry(index: &Index) -> Error {

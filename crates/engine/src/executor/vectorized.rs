@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use albireo_expr::Scope;
 use albireo_sql::explain::NodeActuals;
+use albireo_sql::optimizer::Statistics;
 use albireo_sql::plan::{Plan, Scan};
 use albireo_types::memory::MemoryBudget;
 use albireo_types::{Result, Value, column};
@@ -13,8 +14,9 @@ use futures::TryStreamExt;
 
 use super::buffer::Meter;
 use super::{Consumer, Executor, Flow, settle};
-use crate::analytic::AnalyticHost;
+use crate::analytic::{AnalyticHost, Distribution, SharedScan};
 use crate::session::Context;
+use crate::store::row_space;
 
 impl<'a> Executor<'a> {
     pub(super) fn run_vectorized(&mut self, plan: &'a Plan, consumer: Consumer<'_, 'a>) -> Flow {
@@ -39,6 +41,7 @@ impl<'a> Executor<'a> {
 
 impl<'a> AnalyticHost<'a> for Executor<'a> {
     fn open_scan(&mut self, scan: &Scan) -> Result<albireo_columnar::Scan> {
+        let ranges = self.row_ranges(scan)?;
         let Context {
             access,
             view,
@@ -47,7 +50,7 @@ impl<'a> AnalyticHost<'a> for Executor<'a> {
         } = self.context;
         session.scans.columns.update(|count| count + 1);
         let columns: Vec<_> = scan.columns.iter().map(|(id, _)| *id).collect();
-        access.column_scan(view, &scan.table, &columns)
+        access.column_scan(view, &scan.table, &ranges, &columns)
     }
 
     fn run_rows(&mut self, plan: &'a Plan) -> Result<RecordBatch> {
@@ -83,5 +86,29 @@ impl<'a> AnalyticHost<'a> for Executor<'a> {
 
     fn actuals(&self, plan: &Plan) -> Option<Arc<NodeActuals>> {
         self.actuals.map(|actuals| actuals[plan.id].clone())
+    }
+
+    fn distribution(&self) -> Distribution {
+        self.context.settings.distribution
+    }
+
+    fn table_rows(&self, scan: &Scan) -> f64 {
+        self.context.rows(&scan.table)
+    }
+
+    fn share_scan(&mut self, scan: &Scan) -> Result<Option<SharedScan>> {
+        let (context, space) = (self.context, row_space(&scan.table));
+        if context.access.transaction().has_writes_to(space) {
+            return Ok(None);
+        }
+        let ranges = self.row_ranges(scan)?;
+        let view = &context.view;
+        context.access.transaction().note_read(view, space, &ranges);
+        context.session.scans.columns.update(|count| count + 1);
+        Ok(Some(SharedScan {
+            space,
+            ranges,
+            at: view.timestamp(),
+        }))
     }
 }

@@ -18,6 +18,9 @@ pub(crate) struct Context {
     pub session: Rc<SessionState>,
     pub access: Rc<Access>,
     pub view: ReadView,
+    /// Whether `view` has the snapshot of an earlier statement. If a new one could give another answer,
+    /// the statement must restart.
+    pub has_old_view: bool,
     /// As of `view`, with the transaction's own changes.
     pub catalog: Arc<Catalog>,
     /// As they were when the statement began.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use albireo_schema::Table;
 use albireo_sql::plan::{Command, Query};
 use albireo_sql::{CopyDirection, Statement};
+use albireo_txn::{Isolation, is_schema_changed};
 use albireo_types::{Error, Result, SqlState, Type, Value};
 
 use super::output::Output;
@@ -13,7 +14,7 @@ use super::{Context, Session, explain};
 use crate::client::{CommandTag, Severity};
 use crate::executor::{Executor, Outcome};
 use crate::store::table_spaces;
-use crate::{copy, ddl};
+use crate::{copy, ddl, statistics};
 
 impl Session {
     /// Runs a statement whose parameters, if it has any, are already values of `types`.
@@ -29,7 +30,7 @@ impl Session {
         }
         self.require_not_failed()?;
         loop {
-            let (context, planned) = self.start(prepared, Some(types))?;
+            let (context, planned) = self.start_or_continue(prepared, Some(types))?;
             if planned.parameters.len() > parameters.len() {
                 let message = format!("there is no parameter ${}", planned.parameters.len());
                 return Err(Error::new(SqlState::UNDEFINED_PARAMETER, message));
@@ -48,9 +49,45 @@ impl Session {
         parameters: &[Value],
         output: &mut Output<'_>,
     ) -> Result<Option<CommandTag>> {
+        let locked_tables = planned.locked_tables();
         output.start(planned.fields.clone())?;
+        // A statement that locks may be planned again, and then give other columns.
+        if locked_tables.is_empty() && !context.has_old_view {
+            output.announce()?;
+        }
+        context.access.write_to(&context.view, locked_tables);
         let before = context.access.transaction().savepoint();
-        let tag = match &planned.statement {
+        let is_read_committed = context.isolation == Isolation::ReadCommitted;
+        match self.perform(context, planned, parameters, output) {
+            Ok(Some(tag)) => {
+                if !locked_tables.is_empty() {
+                    self.keep_view(context);
+                }
+                return output.announce().map(|()| Some(tag));
+            }
+            Ok(None) => {}
+            // The rule that was broken may have been dropped since.
+            Err(error)
+                if context.has_old_view && matches!(&error.state.as_str()[..2], "22" | "23") => {}
+            Err(error)
+                if is_read_committed && is_schema_changed(&error) && !output.has_started_copy() => {
+            }
+            Err(error) => return Err(error),
+        }
+        self.block().kept_view = None;
+        context.session.watchdog.check()?;
+        context.access.transaction().undo_writes(before);
+        Ok(None)
+    }
+
+    fn perform(
+        &mut self,
+        context: &Context,
+        planned: &Planned,
+        parameters: &[Value],
+        output: &mut Output<'_>,
+    ) -> Result<Option<CommandTag>> {
+        Ok(match &planned.statement {
             Statement::Query(query) => run_query(context, planned, query, parameters, output)?,
             Statement::Explain(query, options) => {
                 if options.analyze {
@@ -61,23 +98,30 @@ impl Session {
             Statement::Copy(statement) => match &statement.direction {
                 CopyDirection::In { query, columns } => {
                     context.require_writable("COPY FROM")?;
+                    // The client sends its data once, so the plan must be settled before.
+                    context
+                        .access
+                        .share_tables(&context.view, &query.locked_tables)?;
                     Some(copy::copy_in(
                         context,
                         query,
                         columns,
                         &statement.format,
-                        output.client()?,
+                        output.start_copy()?,
                     )?)
                 }
                 CopyDirection::Out { query } => {
                     require_allowed(query, context)?;
+                    context
+                        .access
+                        .share_tables(&context.view, &query.locked_tables)?;
                     let query = planned.query_for(query, context, parameters)?;
                     copy::copy_out(
                         context,
                         &query,
                         parameters,
                         &statement.format,
-                        output.client()?,
+                        output.start_copy()?,
                     )?
                 }
             },
@@ -97,12 +141,7 @@ impl Session {
                 analyze,
             } => Some(self.maintain(context, tables, *vacuum, *analyze)?),
             Statement::Control(control) => Some(self.control(control, output)?),
-        };
-        if tag.is_none() {
-            context.session.watchdog.check()?;
-            context.access.transaction().undo_writes(before);
-        }
-        Ok(tag)
+        })
     }
 
     fn maintain(
@@ -127,10 +166,11 @@ impl Session {
                 }
             }
             if analyze {
-                engine
-                    .statistics
-                    .analyze(&context.access, &context.view, table)?;
-                context.session.sampled.borrow_mut().push(table.storage);
+                context.observe(
+                    table,
+                    &statistics::analyze(&context.access, &context.view, table)?,
+                );
+                context.session.observations.borrow_mut().was_analyzed = true;
             }
         }
         Ok(CommandTag::Plain(if vacuum { "VACUUM" } else { "ANALYZE" }))

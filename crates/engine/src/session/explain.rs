@@ -6,12 +6,14 @@ use std::time::Instant;
 use albireo_sql::ExplainOptions;
 use albireo_sql::explain::{ExplainContext, NodeActuals};
 use albireo_sql::plan::{Query, Scan};
+use albireo_txn::KeyRange;
 use albireo_types::{Result, Value};
 
 use super::output::Output;
 use super::{Context, optimize};
 use crate::client::CommandTag;
 use crate::executor::{Executor, Outcome};
+use crate::store::row_space;
 
 /// `None` if the statement that was measured must restart.
 pub(super) fn explain(
@@ -40,12 +42,11 @@ pub(super) fn explain(
         summary.push(elapsed("Execution", started));
     }
 
-    let shards = context.engine().database.shards();
+    // A condition that cannot be evaluated prunes nothing.
     let shards_of = |scan: &Scan| {
-        let holding = shards
-            .iter()
-            .filter(|shard| shard.dataspace == scan.table.dataspace);
-        holding.map(|shard| shard.id).collect()
+        let pruned = Executor::new(context, &query, parameters).shards_read(scan);
+        let database = &context.engine().database;
+        pruned.unwrap_or_else(|_| database.shards_of(row_space(&scan.table), &KeyRange::ALL))
     };
     let explaining = ExplainContext {
         options,

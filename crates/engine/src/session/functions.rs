@@ -1,18 +1,16 @@
-//! The functions that need a session: sequences, settings, catalog lookups and steering.
+//! The functions that need a session: sequences, settings and catalog lookups.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use albireo_columnar::ColumnStore;
 use albireo_expr::{Environment, SessionFunction};
 use albireo_schema::{ColumnDefault, Relation, Sequence, Table};
 use albireo_sql::{parse_qualified_name, quote_identifier};
-use albireo_txn::Keyspace;
 use albireo_types::{Error, FormatSettings, Oid, Result, SqlState, Value};
 
 use super::transaction::now;
 use super::{Context, SERVER_VERSION};
-use crate::store::{check_table, row_space};
+use crate::store::check_table;
 
 /// Longer than anyone waits, and short enough for any timer.
 const LONGEST_SLEEP_SECONDS: f64 = 365.0 * 86_400.0;
@@ -102,8 +100,13 @@ impl Environment for Context {
                 Some(namespace) => quote_identifier(&namespace.name).as_ref().into(),
                 None => oid().to_string().into(),
             },
-            F::Flush => self.steer_columns(oid(), ColumnStore::flush).map(void)?,
-            F::Compact => self.steer_columns(oid(), ColumnStore::compact).map(void)?,
+            F::Flush
+            | F::Compact
+            | F::SplitShard
+            | F::SplitTable
+            | F::MergeShards
+            | F::MoveShard
+            | F::DrainNode => self.steer(function, arguments)?,
             F::CheckTable => Value::array(check_table(self, self.table(oid())?)?),
         })
     }
@@ -116,7 +119,7 @@ impl Context {
 
     fn next_value(&self, oid: Oid) -> Result<i64> {
         self.require_writable("nextval()")?;
-        let value = self.engine().sequences.next(self.sequence(oid)?)?;
+        let value = self.engine().sequences.next(self, self.sequence(oid)?)?;
         self.session.sequence_values.borrow_mut().insert(oid, value);
         self.session.last_sequence.set(Some(oid));
         Ok(value)
@@ -143,7 +146,7 @@ impl Context {
         self.require_writable("setval()")?;
         self.engine()
             .sequences
-            .set(self.sequence(oid)?, value, called)?;
+            .set(&self.access, self.sequence(oid)?, value, called)?;
         if called {
             self.session.sequence_values.borrow_mut().insert(oid, value);
         }
@@ -164,22 +167,6 @@ impl Context {
                 Some(self.qualified_name(self.relation(sequence)?))
             }
             _ => None,
-        })
-    }
-
-    fn steer_columns(
-        &self,
-        oid: Oid,
-        action: fn(&ColumnStore, Keyspace) -> Result<()>,
-    ) -> Result<()> {
-        let table = self.table(oid)?;
-        if !table.options.column_copy {
-            return Ok(());
-        }
-        let (columns, space) = (self.engine().database.columns().clone(), row_space(table));
-        self.session.watchdog.wait(async {
-            let done = tokio::task::spawn_blocking(move || action(&columns, space)).await;
-            done.map_err(|panic| Error::internal(panic.to_string()))?
         })
     }
 
@@ -260,7 +247,7 @@ impl Context {
         })
     }
 
-    fn table(&self, oid: Oid) -> Result<&Arc<Table>> {
+    pub(super) fn table(&self, oid: Oid) -> Result<&Arc<Table>> {
         match self.relation(oid)? {
             Relation::Table(table) => Ok(table),
             other => Err(wrong_kind(other, "table")),

@@ -11,6 +11,7 @@ mod planning;
 mod portal;
 mod settings;
 mod simple;
+mod steering;
 mod transaction;
 
 use std::cell::{Cell, RefCell};
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 use albireo_schema::Role;
 use albireo_sql::Fingerprint;
-use albireo_types::{Error, Oid, Result, StorageId};
+use albireo_types::{Error, Oid, Result};
 use hashbrown::HashMap;
 
 pub(crate) use self::context::{Context, shows_as_name};
@@ -33,6 +34,7 @@ pub(crate) use self::transaction::require_same_definition;
 use crate::client::{Client, Severity, TransactionStatus};
 use crate::engine::Shared;
 use crate::interrupt::{Interrupt, Watchdog};
+use crate::statistics::Observations;
 
 /// Dropping it rolls back its transaction. Methods that run statements must be called on a fiber.
 pub struct Session {
@@ -54,8 +56,8 @@ pub(crate) struct SessionState {
     pub watchdog: Rc<Watchdog>,
     pub settings: RefCell<SettingsState>,
     pub scans: ScanCounts,
-    /// Tables whose statistics describe rows that this transaction has not committed.
-    pub sampled: RefCell<Vec<StorageId>>,
+    /// For the statistics, once the transaction commits.
+    pub observations: RefCell<Observations>,
     /// What `nextval` last gave for each sequence, and for which one it was last called.
     sequence_values: RefCell<HashMap<Oid, i64>>,
     last_sequence: Cell<Option<Oid>>,
@@ -84,7 +86,7 @@ impl Session {
             watchdog: Rc::default(),
             settings: RefCell::new(SettingsState::new(role, settings)?),
             scans: ScanCounts::default(),
-            sampled: RefCell::default(),
+            observations: RefCell::default(),
             sequence_values: RefCell::default(),
             last_sequence: Cell::new(None),
         };

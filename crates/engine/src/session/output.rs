@@ -12,9 +12,10 @@ pub(super) struct Output<'a> {
     /// Absent for a query that outlives the client's request, and so pauses after each row.
     client: Option<&'a mut dyn Client>,
     mailbox: Option<Mailbox>,
-    /// What the client expects. A simple query's is learnt, and announced, when it starts.
+    /// What the client expects. A simple query's is learnt when it starts.
     fields: Option<Arc<[Field]>>,
     described: bool,
+    copying: bool,
 }
 
 impl<'a> Output<'a> {
@@ -31,6 +32,7 @@ impl<'a> Output<'a> {
             mailbox: None,
             fields,
             described: true,
+            copying: false,
         }
     }
 
@@ -44,12 +46,23 @@ impl<'a> Output<'a> {
             mailbox: Some(mailbox),
             fields,
             described: true,
+            copying: false,
         }
     }
 
     pub fn client(&mut self) -> Result<&mut (dyn Client + 'a)> {
         let client = self.client.as_deref_mut();
         client.ok_or_else(|| Error::internal("a paused query has no client"))
+    }
+
+    pub fn start_copy(&mut self) -> Result<&mut (dyn Client + 'a)> {
+        self.copying = true;
+        self.client()
+    }
+
+    /// If so, the statement cannot be planned again.
+    pub fn has_started_copy(&self) -> bool {
+        self.copying
     }
 
     pub fn is_described(&self) -> bool {
@@ -60,15 +73,22 @@ impl<'a> Output<'a> {
         if self.described {
             return require_same_types(self.fields.as_deref(), fields.as_deref());
         }
-        self.described = true;
-        if let Some(fields) = &fields {
-            self.client()?.describe(fields)?;
-        }
         self.fields = fields;
         Ok(())
     }
 
+    /// Tells the client of the fields, unless it knows them.
+    pub fn announce(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.described, true)
+            && let Some(fields) = self.fields.clone()
+        {
+            self.client()?.describe(&fields)?;
+        }
+        Ok(())
+    }
+
     pub fn row(&mut self, values: &[Value], format: &FormatSettings) -> Result<()> {
+        self.announce()?;
         match (&self.mailbox, &mut self.client) {
             (Some(mailbox), client) => {
                 mailbox.put(values);

@@ -192,7 +192,7 @@ impl Planned {
         }
     }
 
-    fn locked_tables(&self) -> &[Arc<Table>] {
+    pub fn locked_tables(&self) -> &[Arc<Table>] {
         match &self.statement {
             Statement::Query(query) => &query.locked_tables,
             Statement::Explain(query, options) if options.analyze => &query.locked_tables,
@@ -203,6 +203,12 @@ impl Planned {
             },
             _ => &[],
         }
+    }
+
+    fn touches_one_key(&self) -> bool {
+        let query = self.reusable.get().and_then(Option::as_ref);
+        matches!(self.statement, Statement::Query(_))
+            && query.is_some_and(|query| query.touches_one_key())
     }
 
     fn is_for(&self, catalog: &Arc<Catalog>) -> bool {
@@ -217,7 +223,7 @@ pub(crate) fn optimize(
 ) -> Result<Query> {
     let engine = context.engine();
     let optimizing = OptimizeContext {
-        statistics: &engine.statistics,
+        statistics: context,
         engine: context.settings.plan.engine,
         env: context,
         parameters,
@@ -254,28 +260,34 @@ impl Session {
         prepared.bind(&self.snapshot()?, None)
     }
 
-    /// Locks the tables that a statement changes, takes its snapshot, and gives a plan that is right for
-    /// that snapshot's catalog. With a remembered plan, that is one pass.
+    /// Takes a statement's snapshot, and gives a plan that is right for that snapshot's catalog.
     pub(super) fn start(
         &mut self,
         prepared: &Prepared,
         fixed_types: Option<&[Type]>,
     ) -> Result<(Context, Arc<Planned>)> {
-        let mut candidate = self.last_plan(prepared, fixed_types);
-        loop {
-            if let Some(planned) = &candidate {
-                self.lock_tables(planned.locked_tables())?;
-            }
-            let context = self.snapshot()?;
-            let planned = match candidate.filter(|planned| planned.is_for(&context.catalog)) {
-                Some(planned) => planned,
-                None => prepared.bind(&context, fixed_types)?,
-            };
-            if self.block().has_locked(planned.locked_tables()) {
-                return Ok((context, planned));
-            }
-            candidate = Some(planned);
+        let context = self.snapshot()?;
+        let planned = match self.last_plan(prepared, fixed_types) {
+            Some(planned) => planned,
+            None => prepared.bind(&context, fixed_types)?,
+        };
+        Ok((context, planned))
+    }
+
+    /// Like `start`, for a caller that runs the statement again if it asks to.
+    pub(super) fn start_or_continue(
+        &mut self,
+        prepared: &Prepared,
+        fixed_types: Option<&[Type]>,
+    ) -> Result<(Context, Arc<Planned>)> {
+        if self.block().kept_view.is_some()
+            && let Some(planned) = self.last_plan(prepared, fixed_types)
+            && planned.touches_one_key()
+            && let Some(context) = self.kept_snapshot()
+        {
+            return Ok((context, planned));
         }
+        self.start(prepared, fixed_types)
     }
 
     fn last_plan(

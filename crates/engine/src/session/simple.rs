@@ -92,10 +92,13 @@ impl Session {
         };
         let mut output = Output::undescribed(client);
         loop {
-            let started = self.start(&prepared, None).and_then(|(context, planned)| {
-                let values = literal_values(fingerprint.literals(), &planned.parameters, &context)?;
-                Ok((context, planned, values))
-            });
+            let started = self
+                .start_or_continue(&prepared, None)
+                .and_then(|(context, planned)| {
+                    let values =
+                        literal_values(fingerprint.literals(), &planned.parameters, &context)?;
+                    Ok((context, planned, values))
+                });
             let (context, planned, values) = match started {
                 Err(error) if blames_text(&error) && !output.is_described() => return Ok(None),
                 started => started?,

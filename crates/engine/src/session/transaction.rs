@@ -1,19 +1,24 @@
-//! A session's transaction: its beginning and end, savepoints, snapshots and table locks.
+//! A session's transaction: its beginning and end, savepoints and snapshots.
 
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use albireo_schema::{Catalog, Table};
+use albireo_schema::Catalog;
 use albireo_sql::IsolationLevel;
-use albireo_txn::{Isolation, Savepoint, TableLock};
+use albireo_txn::{Isolation, Locking, ReadView, Savepoint};
 use albireo_types::{Error, FormatSettings, Oid, Result, SqlState, Timestamp};
-use smallvec::SmallVec;
 
 use super::{Context, Session, SettingsState};
 use crate::catalog::PendingCatalog;
 use crate::client::TransactionStatus;
+use crate::statistics::Observations;
 use crate::store::Access;
+
+/// How long a committed transaction waits to tell other nodes of the statistics that it changed.
+const SHARING_LIMIT: Duration = Duration::from_secs(1);
+
+/// A kept view also stands for the catalog, in which a name may come to mean another table.
+const KEPT_VIEW_LIFE: Duration = Duration::from_millis(50);
 
 /// Every statement runs in one: either begun by BEGIN, or ending with the client's message or Sync.
 pub(super) struct Block {
@@ -25,9 +30,10 @@ pub(super) struct Block {
     access: Rc<Access>,
     isolation: Isolation,
     has_snapshot: bool,
+    /// The view of a statement that wrote, and since when it is kept.
+    pub kept_view: Option<(ReadView, Instant)>,
     pub started: Timestamp,
     pub catalog: PendingCatalog,
-    locked_tables: SmallVec<[Oid; 4]>,
     start: Mark,
     savepoints: Vec<(String, Mark)>,
 }
@@ -37,8 +43,7 @@ struct Mark {
     writes: Savepoint,
     settings: SettingsState,
     catalog_changes: usize,
-    locked_tables: usize,
-    sampled_tables: usize,
+    observations: Observations,
 }
 
 impl Block {
@@ -52,12 +57,6 @@ impl Block {
 
     pub fn savepoint_depth(&self) -> usize {
         self.savepoints.len()
-    }
-
-    pub fn has_locked(&self, tables: &[Arc<Table>]) -> bool {
-        tables
-            .iter()
-            .all(|table| self.locked_tables.contains(&table.oid))
     }
 
     fn savepoint_named(&self, name: &str) -> Result<usize> {
@@ -102,8 +101,7 @@ impl Session {
                 writes: access.transaction().savepoint(),
                 settings: state.settings.borrow().clone(),
                 catalog_changes: 0,
-                locked_tables: 0,
-                sampled_tables: 0,
+                observations: Observations::default(),
             };
             Block {
                 explicit: false,
@@ -112,9 +110,9 @@ impl Session {
                 access: Rc::new(access),
                 isolation,
                 has_snapshot: false,
+                kept_view: None,
                 started: now(),
                 catalog: PendingCatalog::new(state.engine.catalogs.newest()),
-                locked_tables: SmallVec::new(),
                 start,
                 savepoints: Vec::new(),
             }
@@ -142,15 +140,25 @@ impl Session {
             Some(access) => self
                 .state
                 .engine
-                .catalogs
-                .commit(access, block.catalog.changes()),
+                .commit_with_catalog(access, block.catalog.changes()),
         };
         if result.is_err() {
             self.undo_session_changes(&block.start);
         }
-        self.state.sampled.borrow_mut().clear();
         self.state.settings.borrow_mut().commit();
+        self.record_observations();
         result
+    }
+
+    /// A report that follows a load should not be planned for an empty table, whichever node it goes to.
+    fn record_observations(&self) {
+        let engine = &self.state.engine;
+        if engine.statistics.record(self.state.observations.take()) {
+            let access = Access::brief(&engine.database, SHARING_LIMIT);
+            if let Err(error) = engine.statistics.share(access, &engine.catalogs) {
+                tracing::debug!(%error, "statistics will be shared in the background");
+            }
+        }
     }
 
     pub(super) fn rollback(&mut self) {
@@ -163,14 +171,13 @@ impl Session {
 
     pub(super) fn savepoint(&mut self, name: &str) {
         let settings = self.state.settings.borrow().clone();
-        let sampled_tables = self.state.sampled.borrow().len();
+        let observations = self.state.observations.borrow().clone();
         let block = self.block();
         let mark = Mark {
             writes: block.access.transaction().savepoint(),
             settings,
             catalog_changes: block.catalog.changes().len(),
-            locked_tables: block.locked_tables.len(),
-            sampled_tables,
+            observations,
         };
         block.savepoints.push((name.to_owned(), mark));
     }
@@ -207,16 +214,13 @@ impl Session {
             .map_or(&block.start, |(_, mark)| mark);
         block.access.transaction().rollback_to(mark.writes);
         block.catalog.truncate(mark.catalog_changes);
-        block.locked_tables.truncate(mark.locked_tables);
         self.undo_session_changes(mark);
         self.block = Some(block);
     }
 
     fn undo_session_changes(&self, mark: &Mark) {
         self.state.settings.borrow_mut().restore(&mark.settings);
-        for storage in self.state.sampled.borrow_mut().drain(mark.sampled_tables..) {
-            self.state.engine.statistics.forget(storage);
-        }
+        self.state.observations.replace(mark.observations.clone());
     }
 
     /// Takes a statement's snapshot, and finds the catalog that goes with it.
@@ -235,57 +239,57 @@ impl Session {
             block.access.transaction().set_isolation(block.isolation)?;
             session.settings.borrow_mut().note_snapshot();
         }
-        block.access.lock_timeout.set(settings.lock_timeout);
         let view = block.access.start_statement()?;
         if first || block.isolation == Isolation::ReadCommitted {
             block
                 .catalog
-                .rebase(session.engine.catalogs.at(&block.access, &view)?);
+                .rebase(session.engine.catalog_at(&block.access, &view)?);
         }
-        block.has_snapshot = true;
-        Ok(Context {
+        (block.has_snapshot, block.kept_view) = (true, None);
+        let started = if first { block.started } else { now() };
+        Ok(self.context(view, false, started))
+    }
+
+    /// Under READ COMMITTED each statement asks the master for a snapshot, which on most nodes is a round
+    /// trip. One that depends only on rows that it locks, or has written, can do without.
+    pub(super) fn keep_view(&mut self, context: &Context) {
+        if context.isolation == Isolation::ReadCommitted
+            && !context.has_old_view
+            && !context.engine().database.master().is_leader()
+        {
+            self.block().kept_view = Some((context.view.clone(), Instant::now()));
+        }
+    }
+
+    /// Starts a statement at the snapshot that was kept, if that is recent.
+    pub(super) fn kept_snapshot(&mut self) -> Option<Context> {
+        let is_pessimistic = self.settings().locking == Locking::Pessimistic;
+        let block = self.block();
+        let (view, _) = (block.kept_view.as_ref())
+            .filter(|(_, since)| is_pessimistic && since.elapsed() < KEPT_VIEW_LIFE)?;
+        let view = block.access.transaction().start_step(view);
+        Some(self.context(view, true, now()))
+    }
+
+    fn context(&mut self, view: ReadView, has_old_view: bool, started: Timestamp) -> Context {
+        let (session, settings) = (self.state.clone(), self.settings());
+        let block = self.block();
+        block.access.lock_timeout.set(settings.lock_timeout);
+        block.access.transaction().set_lock_mode(settings.locking);
+        Context {
             access: block.access.clone(),
             view,
+            has_old_view,
             catalog: block.catalog.current().clone(),
             format: FormatSettings {
                 now: block.started,
                 ..settings.format.clone()
             },
             isolation: block.isolation,
-            started: if first { block.started } else { now() },
+            started,
             session,
             settings,
-        })
-    }
-
-    /// Keeps DDL away from tables that the transaction is about to change. The caller takes its snapshot
-    /// afterwards, and so sees any DDL that it waited for; an older snapshot must not have missed any.
-    pub(super) fn lock_tables(&mut self, tables: &[Arc<Table>]) -> Result<()> {
-        let state = self.state.clone();
-        let block = self.block();
-        for table in tables {
-            if block.locked_tables.contains(&table.oid) {
-                continue;
-            }
-            block
-                .access
-                .lock_timeout
-                .set(state.settings.borrow().current().lock_timeout);
-            block.access.lock_object(table.oid, TableLock::Shared)?;
-            if block.has_snapshot && block.isolation != Isolation::ReadCommitted {
-                let latest = state
-                    .engine
-                    .catalogs
-                    .at(&block.access, &block.access.latest_view()?)?;
-                require_same_definition(
-                    block.catalog.current(),
-                    &block.catalog.over(&latest),
-                    table.oid,
-                )?;
-            }
-            block.locked_tables.push(table.oid);
         }
-        Ok(())
     }
 }
 

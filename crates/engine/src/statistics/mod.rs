@@ -1,197 +1,270 @@
 //! The optimizer's statistics: gathered while loading, by ANALYZE, and again when enough has changed.
 //!
-//! They are advice, so they are kept outside transactions and saved in the background. Between two
-//! samples, a table's row count follows the store's counts of inserts and deletes.
+//! They are advice, so they are kept outside the transactions that they describe. What is known of a
+//! table is a sample and the counts of the changes since, in three layers: what the cluster has stored,
+//! what this node has committed and not yet shared, and what the running transaction has done. Sharing
+//! moves the catalog's stamp, which is how other nodes learn of it without asking.
 
+mod knowledge;
 mod sample;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use albireo_schema::{Table, TableStatistics};
 use albireo_sql::optimizer::Statistics;
-use albireo_txn::{ChangeCounts, Database, Entries, KeyRange, ReadView};
+use albireo_txn::{Entries, KeyRange, ReadView};
 use albireo_types::{Result, StorageId};
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
+use itertools::Itertools;
 use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
 
+pub(crate) use self::knowledge::{Changes, Knowledge, Observations};
 use self::sample::Sample;
-use crate::catalog::{Key, SPACE, decode, encode};
+use crate::catalog::{CatalogCache, Key, SPACE, decode, encode};
 use crate::session::Context;
 use crate::store::{Access, row_space};
 
-/// A table is sampled again once this share of its rows, plus a few, has changed.
-const STALE_FRACTION: f64 = 0.1;
-const STALE_ROWS: f64 = 50.0;
-/// Sampling a table that keeps changing takes at most one part in this many of a core.
-const REST_FACTOR: u32 = 200;
+/// A node shares its counts once they reach this share of a table's rows.
+const SHARED_FRACTION: f64 = 0.01;
+/// A transaction that changes this many rows, and a tenth of their table, shares that before it returns.
+const URGENT_ROWS: f64 = 1000.0;
+const URGENT_FRACTION: f64 = 0.1;
 /// A load describes the table once it brings this many times the rows that were there.
 const LOAD_DOMINANCE: f64 = 4.0;
 
+#[derive(Default)]
 pub(crate) struct StatisticsStore {
-    database: Database,
-    tables: RwLock<HashMap<StorageId, Entry>>,
-    unsaved: Mutex<HashSet<StorageId>>,
+    stored: RwLock<HashMap<StorageId, Stored>>,
+    unshared: Mutex<HashMap<StorageId, Knowledge>>,
     epoch: AtomicU64,
 }
 
-struct Entry {
-    statistics: Arc<TableStatistics>,
-    /// The store's counts for the rows that were sampled.
-    counted: ChangeCounts,
-    rest_until: Instant,
+#[derive(Default)]
+struct Stored {
+    knowledge: Knowledge,
+    sample_number: u64,
+}
+
+/// The small part of a table's record, which every node reads whenever any of them changes.
+#[derive(Default, Serialize, Deserialize)]
+struct Tally {
+    storage: StorageId,
+    /// Rises with each sample, which is stored apart.
+    sample_number: u64,
+    changes: Changes,
 }
 
 impl StatisticsStore {
-    pub fn load(database: &Database, access: &Access, view: &ReadView) -> Result<Self> {
-        let mut tables = HashMap::new();
-        access.scan(
-            view,
-            SPACE,
-            Key::Statistics(StorageId(0)).kind(),
-            |_, stored| {
-                let Ok((storage, statistics)) = decode(stored) else {
-                    tracing::warn!(
-                        "a table's statistics are unreadable, and will be gathered again"
-                    );
-                    return Ok(());
-                };
-                let entry = Entry {
-                    statistics,
-                    counted: ChangeCounts::default(),
-                    rest_until: Instant::now(),
-                };
-                tables.insert(storage, entry);
-                Ok(())
-            },
-        )?;
-        Ok(Self {
-            database: database.clone(),
-            tables: RwLock::new(tables),
-            unsaved: Mutex::default(),
-            epoch: AtomicU64::new(0),
-        })
-    }
-
-    /// Changes whenever any statistics do, so that cached plans are made again.
+    /// Changes whenever a sample does, so that cached plans are made again.
     pub fn epoch(&self) -> u64 {
         self.epoch.load(Ordering::Relaxed)
     }
 
-    pub fn analyze(&self, access: &Access, view: &ReadView, table: &Table) -> Result<()> {
-        let started = Instant::now();
-        let counted = self.database.changes(row_space(table));
-        let mut sample = Sample::default();
-        access.scan(
-            &view.untracked(),
-            row_space(table),
-            KeyRange::ALL,
-            |_, stored| {
-                sample.add(stored);
-                Ok(())
-            },
-        )?;
-        let statistics = sample.statistics(table, sample.seen() as f64)?;
-        self.publish(table, statistics, counted, started.elapsed() * REST_FACTOR);
-        Ok(())
-    }
-
-    pub fn is_due(&self, table: &Table) -> bool {
-        let tables = self.tables.read();
-        let Some(entry) = tables.get(&table.storage) else {
-            return true;
-        };
-        let rows = entry.statistics.rows;
-        let changes = self.changes_since(table, entry.counted);
-        let resized = (changes.inserted + changes.deleted) as f64;
-        let changed = resized + changes.updated as f64;
-        let has_new_column = rows > 0.0
-            && (table.columns.iter())
-                .any(|column| !entry.statistics.columns.contains_key(&column.id));
-        let stale = has_new_column || changed > STALE_ROWS + STALE_FRACTION * rows;
-        // A table that has doubled misleads the optimizer too much to wait.
-        entry.rows_after(changes) > 2.0 * rows || (stale && Instant::now() >= entry.rest_until)
-    }
-
-    pub fn forget(&self, storage: StorageId) {
-        if self.tables.write().remove(&storage).is_some() {
-            self.changed(storage);
-        }
-    }
-
-    pub fn save(&self) -> Result<()> {
-        let unsaved = std::mem::take(&mut *self.unsaved.lock());
-        let access = Access::internal(&self.database);
-        for storage in unsaved {
-            let key = Key::Statistics(storage).bytes();
-            let statistics = self
-                .tables
-                .read()
-                .get(&storage)
-                .map(|entry| entry.statistics.clone());
-            match statistics {
-                Some(statistics) => access.put(SPACE, &key, &encode(&(storage, statistics))?)?,
-                None => access.delete(SPACE, &key)?,
-            }
-        }
-        access.commit()
-    }
-
-    fn publish(
-        &self,
-        table: &Table,
-        statistics: TableStatistics,
-        counted: ChangeCounts,
-        rest: Duration,
-    ) {
-        let entry = Entry {
-            statistics: Arc::new(statistics),
-            counted,
-            rest_until: Instant::now() + rest,
-        };
-        self.tables.write().insert(table.storage, entry);
-        self.changed(table.storage);
-    }
-
-    fn changed(&self, storage: StorageId) {
-        self.unsaved.lock().insert(storage);
+    fn outdate_plans(&self) {
         self.epoch.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// The counts may be behind `counted`, while a load that was sampled has not committed.
-    fn changes_since(&self, table: &Table, counted: ChangeCounts) -> ChangeCounts {
-        let now = self.database.changes(row_space(table));
-        ChangeCounts {
-            inserted: now.inserted.saturating_sub(counted.inserted),
-            updated: now.updated.saturating_sub(counted.updated),
-            deleted: now.deleted.saturating_sub(counted.deleted),
+    /// What has been committed, as far as this node knows.
+    pub fn knowledge(&self, storage: StorageId) -> Knowledge {
+        let stored = self.stored.read();
+        let mut known = stored
+            .get(&storage)
+            .map(|stored| stored.knowledge.clone())
+            .unwrap_or_default();
+        if let Some(unshared) = self.unshared.lock().get(&storage) {
+            known.absorb(unshared);
+        }
+        known
+    }
+
+    /// Reads what is stored at a view. Only new samples are fetched.
+    pub fn refresh(&self, access: &Access, view: &ReadView) -> Result<()> {
+        let mut tallies: Vec<Tally> = Vec::new();
+        access.scan(view, SPACE, Key::Tally(StorageId(0)).kind(), |_, stored| {
+            tallies.extend(decode(stored).ok());
+            Ok(())
+        })?;
+        let mut tables = HashMap::with_capacity(tallies.len());
+        let mut is_resampled = false;
+        for Tally {
+            storage,
+            sample_number,
+            changes,
+        } in tallies
+        {
+            let known = self.stored.read().get(&storage).and_then(|known| {
+                (known.sample_number == sample_number).then(|| known.knowledge.sample.clone())
+            });
+            let sample = match known {
+                Some(sample) => sample,
+                None if sample_number == 0 => None,
+                None => {
+                    is_resampled = true;
+                    let stored = access.get(view, SPACE, &Key::Statistics(storage).bytes())?;
+                    // One that is unreadable is gathered again.
+                    stored.and_then(|stored| decode(&stored).ok())
+                }
+            };
+            let knowledge = Knowledge { sample, changes };
+            tables.insert(
+                storage,
+                Stored {
+                    knowledge,
+                    sample_number,
+                },
+            );
+        }
+        *self.stored.write() = tables;
+        if is_resampled {
+            self.outdate_plans();
+        }
+        Ok(())
+    }
+
+    /// Takes in what a committed transaction saw, and tells whether other nodes should hear of it at once.
+    pub fn record(&self, observations: Observations) -> bool {
+        let mut is_urgent = observations.was_analyzed;
+        for (storage, seen) in &observations.tables {
+            let size =
+                seen.changes.total() + seen.sample.as_ref().map_or(0.0, |sample| sample.rows);
+            is_urgent |=
+                size >= URGENT_ROWS && size >= URGENT_FRACTION * self.knowledge(*storage).rows();
+            self.unshared
+                .lock()
+                .entry(*storage)
+                .or_default()
+                .absorb(seen);
+            if seen.sample.is_some() {
+                self.outdate_plans();
+            }
+        }
+        is_urgent
+    }
+
+    /// Adds to the cluster's records whatever this node has learnt that matters.
+    pub fn share(&self, access: Access, catalogs: &CatalogCache) -> Result<()> {
+        let news = self.take_news(catalogs);
+        if news.is_empty() {
+            return Ok(());
+        }
+        store(access, &news).inspect_err(|_| {
+            let mut unshared = self.unshared.lock();
+            for (storage, mut older) in news {
+                older.absorb(&unshared.remove(&storage).unwrap_or_default());
+                unshared.insert(storage, older);
+            }
+        })
+    }
+
+    /// In the order in which their records are locked. They count as stored until the next refresh.
+    fn take_news(&self, catalogs: &CatalogCache) -> Vec<(StorageId, Knowledge)> {
+        let mut stored = self.stored.write();
+        let mut unshared = self.unshared.lock();
+        if unshared.is_empty() {
+            return Vec::new();
+        }
+        let live: hashbrown::HashSet<_> = catalogs
+            .newest()
+            .tables()
+            .map(|table| table.storage)
+            .collect();
+        unshared.retain(|storage, _| live.contains(storage));
+        let news = unshared.extract_if(|storage, seen| {
+            let rows = stored
+                .get(storage)
+                .map_or(0.0, |stored| stored.knowledge.rows());
+            seen.sample.is_some() || seen.changes.total() >= SHARED_FRACTION * rows
+        });
+        let news = news.sorted_by_key(|(storage, _)| *storage).collect_vec();
+        for (storage, seen) in &news {
+            stored.entry(*storage).or_default().knowledge.absorb(seen);
+        }
+        news
+    }
+}
+
+fn store(access: Access, news: &[(StorageId, Knowledge)]) -> Result<()> {
+    let view = access.start_statement()?;
+    for (storage, seen) in news {
+        let key = Key::Tally(*storage).bytes();
+        let stored = access.lock(&view, SPACE, &key)?.value;
+        let mut tally: Tally = stored
+            .and_then(|stored| decode(&stored).ok())
+            .unwrap_or_default();
+        tally.storage = *storage;
+        if let Some(sample) = &seen.sample {
+            access.put(SPACE, &Key::Statistics(*storage).bytes(), &encode(sample)?)?;
+            tally.sample_number += 1;
+            tally.changes = Changes::default();
+        }
+        tally.changes += seen.changes;
+        access.put(SPACE, &key, &encode(&tally)?)?;
+    }
+    access.transaction().changes_catalog();
+    access.commit()
+}
+
+/// Deletes the records of storage that has been freed.
+pub(crate) fn forget(access: &Access, view: &ReadView, storage: StorageId) -> Result<()> {
+    let tally = Key::Tally(storage).bytes();
+    if access.lock(view, SPACE, &tally)?.value.is_some() {
+        access.delete(SPACE, &tally)?;
+        access.delete(SPACE, &Key::Statistics(storage).bytes())?;
+    }
+    Ok(())
+}
+
+/// Reads all the rows of a table.
+pub(crate) fn analyze(access: &Access, view: &ReadView, table: &Table) -> Result<Knowledge> {
+    let mut sample = Sample::default();
+    access.scan(
+        &view.untracked(),
+        row_space(table),
+        KeyRange::ALL,
+        |_, stored| {
+            sample.add(stored);
+            Ok(())
+        },
+    )?;
+    Ok(Knowledge::sampled(
+        sample.statistics(table, sample.seen() as f64)?,
+    ))
+}
+
+impl Context {
+    /// Notes what the transaction has done to a table, or learnt of it.
+    pub fn observe(&self, table: &Table, seen: &Knowledge) {
+        self.session
+            .observations
+            .borrow_mut()
+            .add(table.storage, seen);
+        if seen.sample.is_some() {
+            self.engine().statistics.outdate_plans();
         }
     }
-}
 
-impl Entry {
-    fn rows_after(&self, changes: ChangeCounts) -> f64 {
-        (self.statistics.rows + changes.inserted as f64 - changes.deleted as f64).max(0.0)
+    fn knowledge(&self, table: &Table) -> Knowledge {
+        let mut known = self.engine().statistics.knowledge(table.storage);
+        if let Some(own) = self.session.observations.borrow().of(table.storage) {
+            known.absorb(own);
+        }
+        known
     }
 }
 
-impl Statistics for StatisticsStore {
+impl Statistics for Context {
     fn table(&self, table: &Table) -> Option<Arc<TableStatistics>> {
-        let tables = self.tables.read();
-        tables
-            .get(&table.storage)
-            .map(|entry| entry.statistics.clone())
+        self.knowledge(table).sample
     }
 
     fn rows(&self, table: &Table) -> f64 {
-        match self.tables.read().get(&table.storage) {
-            Some(entry) => entry.rows_after(self.changes_since(table, entry.counted)),
-            None => {
-                let changes = self.database.changes(row_space(table));
-                changes.inserted.saturating_sub(changes.deleted) as f64
-            }
-        }
+        self.knowledge(table).rows()
+    }
+
+    fn remote_share(&self) -> f64 {
+        1.0 - 1.0 / self.engine().database.master().members().len().max(1) as f64
     }
 }
 
@@ -214,21 +287,17 @@ impl LoadSample {
         }
     }
 
-    pub fn publish(self, context: &Context, table: &Table) -> Result<()> {
+    /// The table with the load, if the load is most of it.
+    pub fn finish(self, context: &Context, table: &Table) -> Result<Option<Knowledge>> {
         let loaded = |sample: &Sample| dominates(context, table, sample.seen() as f64);
         let Some(sample) = self.sample.filter(|sample| loaded(sample)) else {
-            return Ok(());
+            return Ok(None);
         };
-        let store = &context.engine().statistics;
-        let statistics = sample.statistics(table, store.rows(table) + sample.seen() as f64)?;
-        let mut counted = store.database.changes(row_space(table));
-        counted.inserted += sample.seen();
-        store.publish(table, statistics, counted, Duration::ZERO);
-        context.session.sampled.borrow_mut().push(table.storage);
-        Ok(())
+        let statistics = sample.statistics(table, context.rows(table) + sample.seen() as f64)?;
+        Ok(Some(Knowledge::sampled(statistics)))
     }
 }
 
 fn dominates(context: &Context, table: &Table, loaded: f64) -> bool {
-    loaded >= LOAD_DOMINANCE && loaded >= LOAD_DOMINANCE * context.engine().statistics.rows(table)
+    loaded >= LOAD_DOMINANCE && loaded >= LOAD_DOMINANCE * context.rows(table)
 }

@@ -1,16 +1,19 @@
 //! A transaction as code on a fiber uses it: every call waits, and a cancel or timeout ends the wait.
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use albireo_schema::Table;
 use albireo_txn::{
-    Database, Entries, Isolation, KeyRange, Keyspace, LockMode, Locked, ReadView, TableLock,
-    Transaction, WaitPolicy,
+    Cursor, Database, Entries, Isolation, KeyRange, Keyspace, LockMode, Locked, ReadView,
+    TableLock, Transaction, WaitPolicy,
 };
 use albireo_types::{ColumnId, Error, Oid, Result, SqlState};
 use bytes::Bytes;
+use futures::FutureExt;
 
 use super::row_space;
 use crate::catalog::{Key, SPACE};
@@ -18,8 +21,10 @@ use crate::fiber;
 use crate::interrupt::Watchdog;
 
 /// Batches start small, for a LIMIT, and double from there.
-const FIRST_BATCH_ROWS: usize = 32;
-const LARGEST_BATCH_ROWS: usize = 1024;
+pub(crate) const FIRST_BATCH_ROWS: usize = 32;
+pub(crate) const LARGEST_BATCH_ROWS: usize = 1024;
+/// Longer than a shard takes to replace its leader.
+const COMMIT_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Access {
     /// Never borrowed while rows are handed on, so their consumer can read and write too.
@@ -37,9 +42,16 @@ impl Access {
         }
     }
 
-    /// For the engine's own bookkeeping, which no client can cancel.
-    pub fn internal(database: &Database) -> Self {
-        Self::begin(database, Isolation::ReadCommitted, Rc::default())
+    /// Another transaction, for the engine's own bookkeeping. What stops this one's waits stops its too.
+    pub fn aside(&self, database: &Database) -> Self {
+        Self::begin(database, Isolation::ReadCommitted, self.watchdog.clone())
+    }
+
+    /// For bookkeeping that no client can cancel, and that is given up after `limit`.
+    pub fn brief(database: &Database, limit: Duration) -> Self {
+        let watchdog = Rc::<Watchdog>::default();
+        watchdog.start_statement(Some(limit));
+        Self::begin(database, Isolation::ReadCommitted, watchdog)
     }
 
     /// For the calls that never wait.
@@ -47,11 +59,26 @@ impl Access {
         self.transaction.borrow_mut()
     }
 
-    /// Not interruptible: a client must learn the outcome.
+    pub fn wait<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        self.watchdog.wait(future)
+    }
+
+    /// A client should learn the outcome, so an interrupted commit still gets time to finish.
     pub fn commit(self) -> Result<()> {
         let mut transaction = self.transaction.into_inner();
         transaction.track_drops(SPACE, |space| Key::Dropped(space.storage).bytes());
-        fiber::wait(transaction.commit())
+        let mut commit = pin!(transaction.commit());
+        self.watchdog
+            .wait(commit.as_mut().map(Ok))
+            .unwrap_or_else(|cause| {
+                fiber::wait(tokio::time::timeout(COMMIT_GRACE, commit)).unwrap_or_else(|_| {
+                    let error = Error::new(
+                        SqlState::STATEMENT_COMPLETION_UNKNOWN,
+                        "the outcome of the commit is unknown",
+                    );
+                    Err(error.with_detail(format!("The wait for it ended by {}.", cause.message)))
+                })
+            })
     }
 
     pub fn start_statement(&self) -> Result<ReadView> {
@@ -76,15 +103,32 @@ impl Access {
             .wait(self.transaction().get_many(view, space, keys))
     }
 
-    pub fn scan_batches<E: From<Error>>(
+    /// Reads a row like `get`, and locks it in the same request if it exists.
+    pub fn get_to_lock(
+        &self,
+        view: &ReadView,
+        space: Keyspace,
+        key: &[u8],
+        mode: LockMode,
+    ) -> Result<Option<Bytes>> {
+        self.wait_for_lock(self.transaction().get_to_lock(view, space, key, mode))
+    }
+
+    pub fn cursor(
         &self,
         view: &ReadView,
         space: Keyspace,
         range: KeyRange,
         reverse: bool,
+    ) -> Cursor {
+        self.transaction().scan(view, space, range, reverse)
+    }
+
+    pub fn read_batches<E: From<Error>>(
+        &self,
+        mut cursor: Cursor,
         mut visit: impl FnMut(&Entries) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut cursor = self.transaction().scan(view, space, range, reverse);
         let mut rows = FIRST_BATCH_ROWS;
         loop {
             let batch = self
@@ -106,7 +150,7 @@ impl Access {
         range: KeyRange,
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>,
     ) -> Result<()> {
-        self.scan_batches(view, space, range, false, |batch| {
+        self.read_batches(self.cursor(view, space, range, false), |batch| {
             batch.iter().try_for_each(|(key, value)| {
                 self.watchdog.tick()?;
                 visit(key, value)
@@ -118,11 +162,14 @@ impl Access {
         &self,
         view: &ReadView,
         table: &Table,
+        ranges: &[KeyRange],
         columns: &[ColumnId],
     ) -> Result<albireo_columnar::Scan> {
         let space = row_space(table);
-        self.watchdog
-            .wait(self.transaction().column_scan(view, space, table, columns))
+        self.watchdog.wait(
+            self.transaction()
+                .column_scan(view, space, ranges, table, columns),
+        )
     }
 
     /// `None` if the policy is to skip a locked key, and it is locked.
@@ -144,6 +191,26 @@ impl Access {
 
     pub fn lock_object(&self, oid: Oid, mode: TableLock) -> Result<()> {
         self.wait_for_lock(self.transaction().lock_table(oid.into(), mode))
+    }
+
+    /// Has the first lock on a row of each table take the table's shared lock too. That fails if the
+    /// table's definition is no longer the one at `view`.
+    pub fn write_to(&self, view: &ReadView, tables: &[Arc<Table>]) {
+        for table in tables {
+            self.transaction().write_to_table(row_space(table), view);
+        }
+    }
+
+    /// Takes at once the locks that `write_to` leaves for later.
+    pub fn share_tables(&self, view: &ReadView, tables: &[Arc<Table>]) -> Result<()> {
+        tables.iter().try_for_each(|table| {
+            self.wait_for_lock(self.transaction().share_keyspace(row_space(table), view))
+        })
+    }
+
+    /// Waits for the table's writers on every shard, and keeps new ones out.
+    pub fn exclude_writers(&self, table: &Table) -> Result<()> {
+        self.wait_for_lock(self.transaction().lock_keyspace(row_space(table)))
     }
 
     pub fn put(&self, space: Keyspace, key: &[u8], value: &[u8]) -> Result<()> {
@@ -177,4 +244,9 @@ impl Access {
             })?
         })
     }
+}
+
+/// Whether a transaction that failed so may succeed if it is run again.
+pub(crate) fn is_transient(error: &Error) -> bool {
+    error.state.as_str().starts_with("40")
 }

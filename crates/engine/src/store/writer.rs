@@ -5,12 +5,12 @@ use std::ops::Range;
 use albireo_schema::{Column, Index, Table};
 use albireo_txn::{Change, Entries, Isolation};
 use albireo_types::key::{self, KeyOrder};
-use albireo_types::{Error, FormatSettings, Result, SqlState, Type, Value, row, text};
+use albireo_types::{ColumnId, Error, FormatSettings, Result, SqlState, Type, Value, row, text};
 use itertools::Itertools;
 
-use super::{decode_row, index_key, index_space, row_space};
+use super::{decode_row, index_key, index_space, row_key, row_space};
 use crate::session::Context;
-use crate::statistics::LoadSample;
+use crate::statistics::{Changes, Knowledge, LoadSample};
 
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 4 << 20;
@@ -32,6 +32,7 @@ pub(crate) struct TableWriter<'a> {
     pub duplicate: Option<Duplicate<'a>>,
     row_ids: Range<u64>,
     sample: LoadSample,
+    changes: Changes,
     row_key: Vec<u8>,
     scratch: Vec<u8>,
 }
@@ -55,6 +56,7 @@ impl<'a> TableWriter<'a> {
             duplicate: None,
             row_ids: 0..0,
             sample: LoadSample::default(),
+            changes: Changes::default(),
             row_key: Vec::new(),
             scratch: Vec::new(),
         }
@@ -81,22 +83,23 @@ impl<'a> TableWriter<'a> {
     }
 
     pub fn insert(&mut self, row: &[Value]) -> Result<()> {
-        if let Some(primary) = self.table.primary_key() {
-            index_key(primary, row, &[], &mut self.row_key);
-            check_key_size(primary, &self.row_key)?;
-        } else {
+        let table = self.table;
+        row_key(table, row, &mut self.row_key);
+        if table.primary_key().is_none() {
             let id = Value::Int(self.next_row_id()?.cast_signed());
-            self.row_key.clear();
             key::encode(&id, KeyOrder::ASCENDING, &mut self.row_key);
         }
-        for (index, entries) in self.table.secondary_indexes().iter().zip(&mut self.entries) {
-            index_key(index, row, &self.row_key, &mut self.scratch);
-            check_key_size(index, &self.scratch)?;
+        let name = table.primary_key().map_or(&table.name, |key| &key.name);
+        check_key_size(name, &self.row_key)?;
+        for (index, entries) in table.secondary_indexes().iter().zip(&mut self.entries) {
+            index_key(table, index, row, &self.row_key, &mut self.scratch);
+            check_key_size(&index.name, &self.scratch)?;
             entries.push(&self.scratch, &self.row_key);
         }
         self.scratch.clear();
         row::encode(row, &mut self.scratch);
         self.rows.push(&self.row_key, &self.scratch);
+        self.changes.inserted += 1;
         self.batch_bytes += self.scratch.len();
         if self.rows.len() >= BATCH_ROWS || self.batch_bytes >= BATCH_BYTES {
             self.sample.expect_more();
@@ -105,33 +108,35 @@ impl<'a> TableWriter<'a> {
         Ok(())
     }
 
-    /// The caller holds the row's lock.
+    /// The caller holds the row's lock. A row whose key changes moves, perhaps to another shard.
     pub fn update(&mut self, row_key: &[u8], old: &[Value], new: &[Value]) -> Result<()> {
-        if self
-            .table
-            .primary_key()
-            .is_some_and(|key| differs(key, old, new))
-        {
+        let table = self.table;
+        let changes = |column: &ColumnId| old[usize::from(column.0)] != new[usize::from(column.0)];
+        let differs = |index: &Index| index.keys.iter().any(|part| changes(&part.column));
+        if table.primary_key().is_some_and(differs) || table.shard_columns().iter().any(changes) {
             self.delete(row_key, old)?;
             self.insert(new)?;
             return self.flush();
         }
-        for index in self.table.secondary_indexes() {
-            if differs(index, old, new) {
-                self.delete_entry(index, row_key, old)?;
-                index_key(index, new, row_key, &mut self.scratch);
-                check_key_size(index, &self.scratch)?;
-                let mut entry = Entries::default();
-                entry.push(&self.scratch, row_key);
-                if self.store(index, &entry)?.is_some() {
-                    return Err(self.unique_violation(index, new));
-                }
+        for index in table
+            .secondary_indexes()
+            .iter()
+            .filter(|index| differs(index))
+        {
+            self.delete_entry(index, row_key, old)?;
+            index_key(table, index, new, row_key, &mut self.scratch);
+            check_key_size(&index.name, &self.scratch)?;
+            let mut entry = Entries::default();
+            entry.push(&self.scratch, row_key);
+            if self.store(index, &entry)?.is_some() {
+                return Err(self.unique_violation(index, new));
             }
         }
+        self.changes.updated += 1;
         self.scratch.clear();
         row::encode(new, &mut self.scratch);
         let access = &self.context.access;
-        access.put(row_space(self.table), row_key, &self.scratch)
+        access.put(row_space(table), row_key, &self.scratch)
     }
 
     /// The caller holds the row's lock.
@@ -139,6 +144,7 @@ impl<'a> TableWriter<'a> {
         for index in self.table.secondary_indexes() {
             self.delete_entry(index, row_key, old)?;
         }
+        self.changes.deleted += 1;
         self.context.access.delete(row_space(self.table), row_key)
     }
 
@@ -149,8 +155,8 @@ impl<'a> TableWriter<'a> {
         for (row_key, stored) in rows.iter() {
             self.context.tick()?;
             decode_row(self.table, stored, &mut row)?;
-            index_key(index, &row, row_key, &mut self.scratch);
-            check_key_size(index, &self.scratch)?;
+            index_key(self.table, index, &row, row_key, &mut self.scratch);
+            check_key_size(&index.name, &self.scratch)?;
             entries.push(&self.scratch, row_key);
         }
         let Some(duplicate) = self.store(index, &entries)? else {
@@ -183,22 +189,40 @@ impl<'a> TableWriter<'a> {
 
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        std::mem::take(&mut self.sample).publish(self.context, self.table)
+        let (sample, changes) = (
+            std::mem::take(&mut self.sample),
+            std::mem::take(&mut self.changes),
+        );
+        // Rows that moved are in the sample too, but they are not new.
+        let loaded = match changes.deleted {
+            0 => sample.finish(self.context, self.table)?,
+            _ => None,
+        };
+        if changes.total() > 0.0 {
+            self.context
+                .observe(self.table, &loaded.unwrap_or(Knowledge::changed(changes)));
+        }
+        Ok(())
     }
 
+    /// A primary key is claimed first, as ON CONFLICT does, so that the two cannot deadlock.
     fn store_batch(&self) -> Result<Option<(&'a Index, usize)>> {
-        let table = self.table;
+        let (table, access) = (self.table, &self.context.access);
+        let rows = table.row_index().map(|_| &self.rows);
         if table.primary_key().is_none() {
-            let access = &self.context.access;
             access.insert(row_space(table), &self.rows, false)?;
         }
-        let rows = table.primary_key().map(|_| &self.rows);
         for (index, entries) in table
             .indexes
             .iter()
             .zip(rows.into_iter().chain(&self.entries))
         {
-            if let Some(position) = self.store(index, entries)? {
+            let mut duplicate = self.store(index, entries)?;
+            if duplicate.is_none() && index.is_primary() && rows.is_none() {
+                // The row's own key is free too, but whoever freed it may still be committing.
+                duplicate = access.insert(row_space(table), &self.rows, true)?;
+            }
+            if let Some(position) = duplicate {
                 return Ok(Some((index, position)));
             }
         }
@@ -251,7 +275,11 @@ impl<'a> TableWriter<'a> {
         let Some(entry) = access.get(&access.latest_view()?, space, key)? else {
             return Ok(());
         };
-        let row_key = if index.is_primary() { key } else { &entry };
+        let row_key = if space == row_space(self.table) {
+            key
+        } else {
+            &entry
+        };
         let looked = access.transaction().has_read(space, key)
             || access
                 .transaction()
@@ -269,7 +297,7 @@ impl<'a> TableWriter<'a> {
     fn delete_entry(&mut self, index: &Index, row_key: &[u8], old: &[Value]) -> Result<()> {
         let Context { access, view, .. } = self.context;
         let space = index_space(self.table, index);
-        index_key(index, old, row_key, &mut self.scratch);
+        index_key(self.table, index, old, row_key, &mut self.scratch);
         if index.is_unique() {
             // Whoever inserts this key next must wait to learn whether it was really freed.
             access.lock(view, space, &self.scratch)?;
@@ -285,7 +313,11 @@ impl<'a> TableWriter<'a> {
             }
             let written = self.flushed_rows + self.rows.len() as u64;
             let count = written.clamp(1, BATCH_ROWS as u64);
-            self.row_ids = self.context.engine().row_ids.take(count)?;
+            self.row_ids = self
+                .context
+                .engine()
+                .row_ids
+                .take(&self.context.access, count)?;
         }
     }
 
@@ -302,19 +334,13 @@ impl<'a> TableWriter<'a> {
     }
 }
 
-fn differs(index: &Index, old: &[Value], new: &[Value]) -> bool {
-    let mut positions = index.keys.iter().map(|part| usize::from(part.column.0));
-    positions.any(|position| old[position] != new[position])
-}
-
-fn check_key_size(index: &Index, key: &[u8]) -> Result<()> {
+fn check_key_size(index: &str, key: &[u8]) -> Result<()> {
     if key.len() <= MAX_KEY_BYTES {
         return Ok(());
     }
     let message = format!(
-        "index row size {} exceeds maximum {MAX_KEY_BYTES} for index \"{}\"",
-        key.len(),
-        index.name
+        "index row size {} exceeds maximum {MAX_KEY_BYTES} for index \"{index}\"",
+        key.len()
     );
     Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message))
 }

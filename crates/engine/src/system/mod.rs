@@ -1,4 +1,4 @@
-//! The relations of `pg_catalog` and `albireo`, computed from the catalog and the node when read.
+//! The relations of `pg_catalog` and `albireo`, computed from the catalog and the cluster when read.
 
 mod albireo;
 mod pg_catalog;
@@ -17,7 +17,14 @@ struct Definition {
     oid: Oid,
     name: &'static str,
     columns: &'static [(&'static str, Type)],
-    rows: fn(&Context) -> Vec<Row>,
+    rows: Rows,
+}
+
+enum Rows {
+    /// From the catalog and the session.
+    Known(fn(&Context) -> Vec<Row>),
+    /// From other nodes.
+    Asked(fn(&Context) -> Result<Vec<Row>>),
 }
 
 const SCHEMAS: [(Oid, &str, &[Definition]); 2] = [
@@ -52,7 +59,10 @@ pub(crate) fn rows(view: &SystemView, context: &Context) -> Result<Vec<Row>> {
     let mut definitions = SCHEMAS.iter().flat_map(|(_, _, views)| *views);
     let definition = definitions.find(|definition| definition.oid == view.oid);
     let definition = definition.ok_or_else(|| Error::internal("an unknown system view is read"))?;
-    Ok((definition.rows)(context))
+    match definition.rows {
+        Rows::Known(rows) => Ok(rows(context)),
+        Rows::Asked(rows) => rows(context),
+    }
 }
 
 const fn array(element: Type) -> Type {

@@ -4,6 +4,7 @@ use albireo_schema::{ColumnDefault, Namespace, OutputColumn, Relation};
 use albireo_sql::optimizer::Statistics;
 use albireo_types::{Kind, Oid, Type, Value};
 
+use super::Rows::Known;
 use super::{Definition, Row, array, count, letter, oid};
 use crate::session::Context;
 
@@ -21,7 +22,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("nspname", Type::NAME),
             ("nspowner", Type::OID),
         ],
-        rows: namespaces,
+        rows: Known(namespaces),
     },
     Definition {
         oid: 1259,
@@ -41,7 +42,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("relispartition", Type::BOOL),
             ("reloptions", array(Type::TEXT)),
         ],
-        rows: classes,
+        rows: Known(classes),
     },
     Definition {
         oid: 1249,
@@ -57,7 +58,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("attidentity", Type::CHAR),
             ("attisdropped", Type::BOOL),
         ],
-        rows: attributes,
+        rows: Known(attributes),
     },
     Definition {
         oid: 2610,
@@ -70,7 +71,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("indisprimary", Type::BOOL),
             ("indisvalid", Type::BOOL),
         ],
-        rows: indexes,
+        rows: Known(indexes),
     },
     Definition {
         oid: 1247,
@@ -82,7 +83,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("typlen", Type::INT2),
             ("typelem", Type::OID),
         ],
-        rows: types,
+        rows: Known(types),
     },
     Definition {
         oid: 2601,
@@ -92,12 +93,12 @@ pub(super) const VIEWS: &[Definition] = &[
             ("amname", Type::NAME),
             ("amtype", Type::CHAR),
         ],
-        rows: |_| {
+        rows: Known(|_| {
             vec![
                 vec![oid(HEAP), "heap".into(), letter(b't')],
                 vec![oid(BTREE), "btree".into(), letter(b'i')],
             ]
-        },
+        }),
     },
     Definition {
         oid: 1262,
@@ -108,7 +109,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("datdba", Type::OID),
             ("encoding", Type::INT4),
         ],
-        rows: |context| {
+        rows: Known(|context| {
             let database = &context.catalog.database;
             vec![vec![
                 oid(database.oid),
@@ -116,7 +117,7 @@ pub(super) const VIEWS: &[Definition] = &[
                 oid(database.owner),
                 UTF8.into(),
             ]]
-        },
+        }),
     },
     // No table can be partitioned or inherit, so these two have no rows.
     Definition {
@@ -127,7 +128,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("partstrat", Type::CHAR),
             ("partnatts", Type::INT2),
         ],
-        rows: |_| Vec::new(),
+        rows: Known(|_| Vec::new()),
     },
     Definition {
         oid: 2611,
@@ -137,7 +138,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("inhparent", Type::OID),
             ("inhseqno", Type::INT4),
         ],
-        rows: |_| Vec::new(),
+        rows: Known(|_| Vec::new()),
     },
     Definition {
         oid: 12000,
@@ -147,7 +148,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("rolsuper", Type::BOOL),
             ("oid", Type::OID),
         ],
-        rows: |context| {
+        rows: Known(|context| {
             let roles = context.catalog.roles();
             roles
                 .map(|role| {
@@ -158,7 +159,7 @@ pub(super) const VIEWS: &[Definition] = &[
                     ]
                 })
                 .collect()
-        },
+        }),
     },
     Definition {
         oid: 12001,
@@ -169,7 +170,7 @@ pub(super) const VIEWS: &[Definition] = &[
             ("tableowner", Type::NAME),
             ("hasindexes", Type::BOOL),
         ],
-        rows: tables,
+        rows: Known(tables),
     },
     Definition {
         oid: 12002,
@@ -179,14 +180,14 @@ pub(super) const VIEWS: &[Definition] = &[
             ("setting", Type::TEXT),
             ("short_desc", Type::TEXT),
         ],
-        rows: |context| {
+        rows: Known(|context| {
             let settings = context.settings.all();
             settings
                 .map(|(name, value, description)| {
                     vec![name.into(), value.into(), description.into()]
                 })
                 .collect()
-        },
+        }),
     },
 ];
 
@@ -224,7 +225,7 @@ fn classes(context: &Context) -> Vec<Row> {
                     .collect(),
             )
         });
-        let rows = table.map_or(-1.0, |table| context.engine().statistics.rows(table));
+        let rows = table.map_or(-1.0, |table| context.rows(table));
         vec![
             oid(relation.oid()),
             relation.name().into(),

@@ -1,6 +1,7 @@
 //! What the stages of a distributed query did.
 
 use std::collections::BTreeMap;
+use std::ops::AddAssign;
 use std::sync::{Mutex, PoisonError};
 
 use albireo_types::NodeId;
@@ -40,14 +41,19 @@ impl TaskActuals {
     }
 }
 
+impl AddAssign for TaskActuals {
+    fn add_assign(&mut self, more: Self) {
+        self.scanned_rows += more.scanned_rows;
+        self.sent_rows += more.sent_rows;
+        self.network_bytes += more.network_bytes;
+    }
+}
+
 impl Stages {
     pub fn add(&self, stage: &StageLabel, node: NodeId, more: TaskActuals) {
         let mut stages = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let tasks = stages.entry(stage.clone()).or_default();
-        let task = tasks.entry(node).or_default();
-        task.scanned_rows += more.scanned_rows;
-        task.sent_rows += more.sent_rows;
-        task.network_bytes += more.network_bytes;
+        *tasks.entry(node).or_default() += more;
     }
 
     pub(super) fn lines(&self) -> Vec<String> {

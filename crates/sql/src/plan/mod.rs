@@ -150,6 +150,24 @@ impl Query {
         }
     }
 
+    /// Whether all that this optimized plan needs of the database is one table's definition and, unless it
+    /// only inserts, the row that it asks for by its storage key alone.
+    pub fn touches_one_key(&self) -> bool {
+        let mut holds = self.uses.len() == 1 && self.subqueries.iter().all(Option::is_none);
+        self.root.walk(&mut |plan| {
+            holds &= match &plan.op {
+                Op::Scan(scan) => scan.is_decided_by_key() && scan.reads_by_row_key(),
+                Op::Values { .. } | Op::Project { .. } | Op::Update(_) | Op::Delete(_) => true,
+                Op::Insert(insert) => {
+                    insert.on_conflict.is_none() && matches!(insert.input.op, Op::Values { .. })
+                }
+                _ => false,
+            };
+            plan.for_each_expr(|expr| holds &= !expr.needs_session());
+        });
+        holds
+    }
+
     /// Whether this optimized plan is as good for any values of its parameters, because it reads tables
     /// only by whole unique keys.
     pub fn is_point_plan(&self) -> bool {

@@ -157,6 +157,19 @@ impl Scan {
                 .iter()
                 .all(|key| matches!(key, KeyMatch::Equal(_)))
     }
+
+    /// Whether it is a point read with no conditions besides those on its key.
+    pub fn is_decided_by_key(&self) -> bool {
+        matches!(&self.access, Access::Index(access) if access.keys.prefix.len() == self.filter.len())
+            && self.is_point_read()
+    }
+
+    /// Whether it is a point read by the key that rows are stored under.
+    pub fn reads_by_row_key(&self) -> bool {
+        matches!(&self.access, Access::Index(access) if access.index == 0)
+            && self.table.row_index().is_some()
+            && self.is_point_read()
+    }
 }
 
 #[derive(Clone, Debug)]

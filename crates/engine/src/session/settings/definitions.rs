@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use albireo_sql::IsolationLevel;
 use albireo_sql::optimizer::EngineChoice;
+use albireo_txn::Locking;
 use albireo_types::{Error, Result, SqlState, TimeZone};
 
 use super::Settings;
 use super::syntax::{Input, on_or_off};
+use crate::analytic::Distribution;
 use crate::client::Severity;
 
 /// The PostgreSQL release whose behaviour we follow.
@@ -26,6 +28,8 @@ pub(super) struct Definition {
     pub description: &'static str,
     /// Whether clients are told of changes.
     pub reported: bool,
+    /// Whether SHOW ALL leaves it out.
+    pub hidden: bool,
     effect: Effect,
 }
 
@@ -49,6 +53,7 @@ const fn setting(
         default,
         description,
         reported: false,
+        hidden: false,
         effect,
     }
 }
@@ -56,6 +61,13 @@ const fn setting(
 use Effect::{Apply, OnlyDefault, ReadOnly};
 
 pub(super) static DEFINITIONS: &[Definition] = &[
+    setting(
+        "albireo.distribute",
+        "auto",
+        "Whether reports run on several nodes.",
+        Apply(distribute),
+    )
+    .hidden(),
     setting(
         "albireo.engine",
         "auto",
@@ -66,7 +78,7 @@ pub(super) static DEFINITIONS: &[Definition] = &[
         "albireo.lock_mode",
         "pessimistic",
         "When writers take their locks.",
-        OnlyDefault,
+        Apply(lock_mode),
     ),
     setting(
         "application_name",
@@ -324,6 +336,11 @@ impl Definition {
         }
     }
 
+    const fn hidden(mut self) -> Self {
+        self.hidden = true;
+        self
+    }
+
     const fn reported(mut self) -> Self {
         self.reported = true;
         self
@@ -344,6 +361,17 @@ fn switch(input: Input<'_>, target: &mut bool) -> Result<String> {
     Ok(on_or_off(*target).to_owned())
 }
 
+fn distribute(settings: &mut Settings, input: Input<'_>) -> Result<String> {
+    let choices = [
+        ("auto", Distribution::Auto),
+        ("never", Distribution::Never),
+        ("always", Distribution::Always),
+        ("broadcast", Distribution::Broadcast),
+        ("shuffle", Distribution::Shuffle),
+    ];
+    input.choose(&choices, &mut settings.distribution)
+}
+
 fn engine(settings: &mut Settings, input: Input<'_>) -> Result<String> {
     let choices = [
         ("auto", EngineChoice::Auto),
@@ -351,6 +379,14 @@ fn engine(settings: &mut Settings, input: Input<'_>) -> Result<String> {
         ("column", EngineChoice::Column),
     ];
     input.choose(&choices, &mut Arc::make_mut(&mut settings.plan).engine)
+}
+
+fn lock_mode(settings: &mut Settings, input: Input<'_>) -> Result<String> {
+    let choices = [
+        ("pessimistic", Locking::Pessimistic),
+        ("optimistic", Locking::Optimistic),
+    ];
+    input.choose(&choices, &mut settings.locking)
 }
 
 fn messages(settings: &mut Settings, input: Input<'_>) -> Result<String> {

@@ -11,11 +11,13 @@ use std::time::Duration;
 use albireo_schema::Role;
 use albireo_sql::IsolationLevel;
 use albireo_sql::optimizer::EngineChoice;
+use albireo_txn::Locking;
 use albireo_types::{Error, FormatSettings, Oid, Result, SqlState};
 
 pub(crate) use self::definitions::SERVER_VERSION;
 pub(super) use self::definitions::isolation_name;
 use self::definitions::{DEFINITIONS, Definition, is_only_in_postgresql};
+use crate::analytic::Distribution;
 use crate::client::Severity;
 
 #[derive(Clone)]
@@ -25,8 +27,10 @@ pub(crate) struct Settings {
     user: Rc<str>,
     pub plan: Arc<PlanSettings>,
     pub format: FormatSettings,
+    pub distribution: Distribution,
     pub statement_timeout: Option<Duration>,
     pub lock_timeout: Option<Duration>,
+    pub locking: Locking,
     /// `None` if the client wants only errors.
     pub least_severity: Option<Severity>,
     pub transaction: TransactionSettings,
@@ -74,7 +78,7 @@ impl Settings {
 
     /// The name, value and description of each built-in setting.
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &str, &'static str)> {
-        let definitions = DEFINITIONS.iter();
+        let definitions = DEFINITIONS.iter().filter(|setting| !setting.hidden);
         definitions.map(|setting| (setting.name, self.value_of(setting), setting.description))
     }
 
@@ -127,8 +131,10 @@ impl SettingsState {
                 extra_float_digits: format.extra_float_digits,
             }),
             format,
+            distribution: Distribution::Auto,
             statement_timeout: None,
             lock_timeout: None,
+            locking: Locking::Pessimistic,
             least_severity: Some(Severity::Notice),
             transaction,
             default_transaction: transaction,
