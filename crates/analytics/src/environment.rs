@@ -18,6 +18,10 @@ impl RunEnvironment {
             abandoned: AtomicBool::new(false),
         })
     }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Environment for RunEnvironment {
@@ -38,6 +42,6 @@ pub struct AbandonOnDrop(pub Arc<RunEnvironment>);
 
 impl Drop for AbandonOnDrop {
     fn drop(&mut self) {
-        self.0.abandoned.store(true, Ordering::Relaxed);
+        self.0.abandon();
     }
 }

@@ -1,9 +1,13 @@
 //! A bitmap over integer keys: exact where they are dense, a one-hash bloom filter where they are not.
 
+use std::sync::Arc;
+
 use arrow::buffer::BooleanBuffer;
+use serde::{Deserialize, Serialize};
 
 use crate::data::{Column, Range, bits};
 
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct KeySet {
     words: Vec<u64>,
     low: i64,
@@ -11,7 +15,7 @@ pub struct KeySet {
     placement: Placement,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Placement {
     /// A key's bit is its distance from the lowest. Keys outside get the clear bit `beyond`.
     Exact {
@@ -43,11 +47,59 @@ impl KeySet {
             high,
             placement,
         };
-        for &key in keys {
-            let bit = set.bit(key);
-            set.words[bit / 64] |= 1 << (bit % 64);
-        }
+        keys.iter().for_each(|&key| set.set(set.bit(key)));
         set
+    }
+
+    /// A set that may contain whatever any of these may.
+    pub fn union(mut sets: Vec<Arc<Self>>) -> Arc<Self> {
+        sets.dedup();
+        if let [only] = sets.as_slice() {
+            return only.clone();
+        }
+        let exact = sets.iter().filter(|set| set.is_exact());
+        let keys = exact.flat_map(|set| set.set_bits().map(|bit| set.low.wrapping_add(bit as i64)));
+        let hashed = sets.iter().filter_map(|set| match set.placement {
+            Placement::Hashed { shift } => Some((set, shift)),
+            Placement::Exact { .. } => None,
+        });
+        let Some(shift) = hashed.clone().map(|(_, shift)| shift).min() else {
+            return Arc::new(Self::new(&keys.collect::<Vec<_>>()));
+        };
+        let mut union = Self {
+            words: vec![0; 1 << (64 - shift - u64::BITS.ilog2())],
+            low: sets.iter().map(|set| set.low).min().unwrap_or(0),
+            high: sets.iter().map(|set| set.high).max().unwrap_or(0),
+            placement: Placement::Hashed { shift },
+        };
+        keys.for_each(|key| union.set(union.bit(key)));
+        // A bit's number is the top of a hash, so a bit of a smaller set stands for a run of bits here.
+        for (set, own_shift) in hashed {
+            let widening = own_shift - shift;
+            let runs = set
+                .set_bits()
+                .map(|bit| bit << widening..(bit + 1) << widening);
+            runs.flatten().for_each(|bit| union.set(bit));
+        }
+        Arc::new(union)
+    }
+
+    fn set(&mut self, bit: usize) {
+        self.words[bit / 64] |= 1 << (bit % 64);
+    }
+
+    fn set_bits(&self) -> impl Iterator<Item = usize> {
+        self.words.iter().enumerate().flat_map(|(position, &word)| {
+            let without_lowest = |rest: &u64| Some(rest & rest.wrapping_sub(1));
+            std::iter::successors(Some(word), without_lowest)
+                .take_while(|rest| *rest != 0)
+                .map(move |rest| position * 64 + rest.trailing_zeros() as usize)
+        })
+    }
+
+    /// Roughly the number of distinct keys.
+    pub fn count(&self) -> u32 {
+        self.words.iter().map(|word| word.count_ones()).sum()
     }
 
     /// Whether no two keys share a bit.
@@ -102,4 +154,32 @@ fn exact_bit(key: i64, low: i64, beyond: u64) -> usize {
 #[inline(always)]
 fn hashed_bit(key: i64, shift: u32) -> usize {
     ((key as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> shift) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_union_has_all_keys_of_its_parts_and_few_others() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..60 {
+            let mut part = || {
+                let count = [0, 1, 50, 9000][random.random_range(0..4)];
+                let span = [100_000, i64::MAX][random.random_range(0..2)];
+                Vec::from_iter((0..count).map(|_| random.random_range(-span..span)))
+            };
+            let parts = [part(), part(), part()];
+            let union = KeySet::union(parts.iter().map(|keys| KeySet::new(keys).into()).collect());
+            for &key in parts.iter().flatten() {
+                assert!(union.may_contain(key));
+                assert!(union.range().covers(Range::point(key.into())));
+            }
+            let strangers = (0..1000).filter(|_| union.may_contain(random.random()));
+            assert!(strangers.count() < 200);
+        }
+    }
 }

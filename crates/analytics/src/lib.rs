@@ -8,9 +8,11 @@
 //! - `kernel` compiles expressions, and `data` is what they work on.
 //! - `operator` scans, joins and aggregates. Sorting, limits and exchanges between threads are
 //!   DataFusion's, to which a run of our own operators is one leaf.
+//! - `distributed` cuts a plan into stages, and has the nodes of a cluster lower and run them.
 //! - `runtime` has the threads and the memory pool, and `environment` tells long loops when to stop.
 
 mod data;
+mod distributed;
 mod environment;
 mod kernel;
 mod key_set;
@@ -21,26 +23,38 @@ mod runtime;
 mod tests;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use albireo_engine::analytic::{AnalyticEngine, AnalyticHost, BatchStream};
 use albireo_sql::plan::{Plan, Query};
+use albireo_txn::Database;
 use albireo_types::{MemoryBudget, Result};
 use futures::{StreamExt, stream};
 
+use crate::distributed::Node;
 use crate::environment::{AbandonOnDrop, RunEnvironment};
 use crate::lower::Lowering;
 use crate::runtime::Runtime;
 
 pub struct Analytics {
-    runtime: Runtime,
+    runtime: Arc<Runtime>,
+    node: Option<Arc<Node>>,
 }
 
 impl Analytics {
-    /// Starts `threads` threads, at a lower priority than the caller's. Sorts that outgrow `memory`
-    /// go on in files under `spill_directory`.
-    pub fn new(threads: usize, memory: MemoryBudget, spill_directory: &Path) -> Result<Self> {
+    /// Starts `threads` threads, at a lower priority than the caller's, which also run tasks for other
+    /// nodes. Sorts that outgrow the database's memory go on in files under `spill_directory`.
+    pub fn new(database: &Database, threads: usize, spill_directory: &Path) -> Result<Self> {
+        let mut this = Self::detached(threads, database.memory().clone(), spill_directory)?;
+        this.node = Some(Node::start(database.clone(), this.runtime.clone())?);
+        Ok(this)
+    }
+
+    /// An engine that belongs to no cluster.
+    fn detached(threads: usize, memory: MemoryBudget, spill_directory: &Path) -> Result<Self> {
         Ok(Self {
-            runtime: Runtime::start(threads.max(1), memory, spill_directory)?,
+            runtime: Arc::new(Runtime::start(threads.max(1), memory, spill_directory)?),
+            node: None,
         })
     }
 }
@@ -56,9 +70,17 @@ impl AnalyticEngine for Analytics {
         query: &'a Query,
         host: &mut dyn AnalyticHost<'a>,
     ) -> Result<BatchStream> {
+        if let Some(node) = self
+            .node
+            .as_ref()
+            .filter(|node| node.may_spread(plan, host))
+        {
+            return node.coordinate(plan, query, host);
+        }
         let environment = RunEnvironment::new(host.environment().format().clone());
         let guard = AbandonOnDrop(environment.clone());
-        let relation = Lowering::new(query, host, &self.runtime, environment).lower_root(plan)?;
+        let types = |var| query.var_type(var);
+        let relation = Lowering::new(&types, host, &self.runtime, environment).lower_root(plan)?;
         let mut batches = self.runtime.run(relation.schema(), relation.streams);
         let guarded = stream::poll_fn(move |context| {
             let _lives_with_the_stream = &guard;

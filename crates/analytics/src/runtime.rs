@@ -35,7 +35,7 @@ const MERGED_FILES: usize = 6;
 pub struct Runtime {
     /// Present until it is dropped.
     owner: Option<tokio::runtime::Runtime>,
-    handle: tokio::runtime::Handle,
+    pub handle: tokio::runtime::Handle,
     pub threads: usize,
     pub context: Arc<TaskContext>,
 }
@@ -47,6 +47,7 @@ impl Runtime {
             .thread_name("analytics")
             .thread_stack_size(STACK_BYTES)
             .on_thread_start(albireo_columnar::lower_thread_priority)
+            .enable_time()
             .build()?;
         // Half is left for the operators that cannot spill.
         let limit = memory.limit() / 2;
@@ -120,7 +121,7 @@ impl Drop for Runtime {
     }
 }
 
-async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
         .catch_unwind()
         .await

@@ -4,6 +4,7 @@ use albireo_columnar::ScanColumn;
 use albireo_types::column::{Builder, Layout, Reader};
 use albireo_types::{Date, Error, Kind, Numeric, Result, Timestamp, Type, Value};
 use arrow::array::{Array, ArrayRef};
+use serde::{Deserialize, Serialize};
 
 use super::{Lane, with_integers};
 
@@ -15,7 +16,7 @@ pub fn power_of_ten(exponent: u8) -> Option<i128> {
 }
 
 /// Inclusive bounds. Arithmetic on them gives `None` past 128 bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Range {
     pub low: i128,
     pub high: i128,
@@ -78,7 +79,7 @@ impl Range {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     /// What to read the array as. A `char` keeps its length here when its expression's type forgets it.
     pub ty: Type,

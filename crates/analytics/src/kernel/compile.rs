@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use albireo_expr::{Builtin, CompareOp, Expr, Scope, VarId, Volatility};
 use albireo_types::column::Layout;
-use albireo_types::{Kind, Result, Type, Value};
+use albireo_types::{Error, Kind, Result, Type, Value};
 use arrow::array::new_null_array;
 use arrow::buffer::BooleanBuffer;
 
@@ -169,8 +169,7 @@ impl<'a> Compiler<'a> {
     fn constant(&mut self, expr: &Expr) -> Result<Compiled> {
         match expr.eval(self.scope) {
             Ok(value) => Compiled::constant(value, expr.ty()),
-            // A rollback or a cancellation ends the statement whether or not a row needs the value.
-            Err(error) if matches!(&error.state.as_str()[..2], "40" | "57") => Err(error),
+            Err(error) if ends_statement(&error) => Err(error),
             Err(error) => Ok(Compiled::new(
                 Kernel::Fail(error),
                 Shape::of_type(expr.ty()),
@@ -395,6 +394,11 @@ impl Compiled {
         });
         Self::new(kernel, self.shape)
     }
+}
+
+/// A rollback or a cancellation ends the statement, whether or not a row needs the value that failed.
+pub fn ends_statement(error: &Error) -> bool {
+    matches!(&error.state.as_str()[..2], "40" | "57")
 }
 
 /// Counts the uses of each part that is always evaluated, children before their parents.

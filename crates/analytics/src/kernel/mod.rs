@@ -21,7 +21,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::concat;
 
-pub use compile::Compiler;
+pub use compile::{Compiler, ends_statement};
 pub use conjunction::{Condition, Conjunction};
 pub use pack::Pack;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use albireo_expr::{CompareOp, Expr, VarId, cast};
 use albireo_sql::plan::{Join, JoinKey, JoinKind, Op};
 use albireo_types::column::Layout;
-use albireo_types::{KeyOrder, Kind, Result};
+use albireo_types::{KeyOrder, Kind, Result, Type};
 use arrow::buffer::NullBuffer;
 use datafusion_common::hash_utils::{RandomState, create_hashes};
 
@@ -25,10 +25,13 @@ pub fn plain_var(expr: &Expr) -> Option<VarId> {
 }
 
 /// Whether equal values of the key are equal 64-bit integers, in any layout.
-fn is_plain_integer(key: &JoinKey) -> bool {
-    let ty = key.left.ty();
+pub fn is_plain_integer(key: &JoinKey) -> bool {
+    !key.nulls_equal && is_integer_like(key.left.ty())
+}
+
+pub fn is_integer_like(ty: Type) -> bool {
     let is_time = matches!(ty.kind, Kind::Date | Kind::Timestamp | Kind::TimestampTz);
-    !key.nulls_equal && !ty.array && (ty.kind.is_integer() || is_time)
+    !ty.array && (ty.kind.is_integer() || is_time)
 }
 
 impl<'a> Lowering<'a, '_> {

@@ -5,6 +5,7 @@ mod join;
 mod order;
 mod relation;
 mod scan;
+mod stage;
 mod support;
 
 use std::future::ready;
@@ -15,10 +16,15 @@ use std::time::Instant;
 use albireo_engine::analytic::AnalyticHost;
 use albireo_expr::{Expr, VarId};
 use albireo_sql::explain::NodeActuals;
-use albireo_sql::plan::{Op, Plan, Query, SetInput};
-use albireo_types::{Error, Kind, Result};
+use albireo_sql::plan::{Op, Plan, SetInput};
+use albireo_types::{Error, Kind, Result, Type};
 use futures::{StreamExt, stream};
+use hashbrown::HashMap;
 
+pub use aggregate::has_summary;
+pub use join::{is_plain_integer, plain_var};
+pub use relation::Relation;
+pub use stage::{ColumnKeys, Received, Stage};
 pub use support::supports;
 
 use crate::data::{CHUNK_ROWS, Chunk, Shape};
@@ -28,7 +34,6 @@ use crate::operator::aggregate::Groups;
 use crate::operator::scan::KeySlot;
 use crate::operator::{ChunkStream, Producer, produce, share_out};
 use crate::runtime::Runtime;
-use relation::Relation;
 
 /// An operator may leave out the rows in which `var` is not one of a join's keys.
 #[derive(Clone)]
@@ -56,24 +61,27 @@ impl KeyFilter {
 }
 
 pub struct Lowering<'a, 'run> {
-    query: &'a Query,
+    types: &'run dyn Fn(VarId) -> Type,
     host: &'run mut dyn AnalyticHost<'a>,
     runtime: &'run Runtime,
     environment: Arc<RunEnvironment>,
+    /// The inputs that other stages compute, by `Plan::id`.
+    received: HashMap<usize, Received>,
 }
 
 impl<'a, 'run> Lowering<'a, 'run> {
     pub fn new(
-        query: &'a Query,
+        types: &'run dyn Fn(VarId) -> Type,
         host: &'run mut dyn AnalyticHost<'a>,
         runtime: &'run Runtime,
         environment: Arc<RunEnvironment>,
     ) -> Self {
         Self {
-            query,
+            types,
             host,
             runtime,
             environment,
+            received: HashMap::new(),
         }
     }
 
@@ -85,7 +93,7 @@ impl<'a, 'run> Lowering<'a, 'run> {
             .iter()
             .enumerate()
             .map(|(position, &(var, shape))| {
-                let (column, ty) = (Compiled::input(position, shape), self.query.var_type(var));
+                let (column, ty) = (Compiled::input(position, shape), (self.types)(var));
                 (
                     var,
                     if ty.is(Kind::Bpchar) {
@@ -102,7 +110,10 @@ impl<'a, 'run> Lowering<'a, 'run> {
     /// The result's columns are the plan's `output`.
     fn lower(&mut self, plan: &'a Plan, filters: &[KeyFilter]) -> Result<Relation> {
         if !plan.vectorized {
-            return self.rows(plan);
+            return match self.received.remove(&plan.id) {
+                Some(received) => Ok(self.receive(plan, received, filters)),
+                None => self.rows(plan),
+            };
         }
         let filters: Vec<KeyFilter> = filters
             .iter()
@@ -174,7 +185,7 @@ impl<'a, 'run> Lowering<'a, 'run> {
         let batch = self.host.run_rows(plan)?;
         let (mut columns, mut arrays) = (Vec::new(), Vec::new());
         for (&var, array) in plan.output.iter().zip(batch.columns()) {
-            let (shape, array) = Shape::tighten(self.query.var_type(var), array.clone())?;
+            let (shape, array) = Shape::tighten((self.types)(var), array.clone())?;
             columns.push((var, shape));
             arrays.push(array.into());
         }
@@ -217,7 +228,7 @@ impl<'a, 'run> Lowering<'a, 'run> {
             let sources: Vec<Expr> = input
                 .vars
                 .iter()
-                .map(|&var| Expr::Var(var, self.query.var_type(var)))
+                .map(|&var| Expr::Var(var, (self.types)(var)))
                 .collect();
             let relation = self.lower(
                 &input.plan,
@@ -232,10 +243,7 @@ impl<'a, 'run> Lowering<'a, 'run> {
         }
         let columns = vars.iter().enumerate().map(|(position, &var)| {
             let sources = lowered.iter().map(|(_, columns)| &columns[position]);
-            (
-                var,
-                Compiled::common_shape(sources, self.query.var_type(var)),
-            )
+            (var, Compiled::common_shape(sources, (self.types)(var)))
         });
         let columns: Vec<(VarId, Shape)> = columns.collect();
         let mut lanes: Vec<Vec<ChunkStream>> = Vec::from([Vec::new()]);

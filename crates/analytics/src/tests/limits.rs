@@ -13,7 +13,7 @@ use crate::Analytics;
 fn engine(bytes: usize) -> (Analytics, Host) {
     let memory = MemoryBudget::new(bytes);
     (
-        Analytics::new(2, memory.clone(), &std::env::temp_dir()).unwrap(),
+        Analytics::detached(2, memory.clone(), &std::env::temp_dir()).unwrap(),
         Host::new(memory),
     )
 }

@@ -19,7 +19,7 @@ struct Trial {
 /// Runs the plans that `build` makes from each seed, and compares the rows.
 fn check(seeds: u64, ordered: bool, build: impl Fn(&mut Trial) -> Plan) {
     let memory = MemoryBudget::unlimited();
-    let engine = Analytics::new(3, memory.clone(), &std::env::temp_dir()).unwrap();
+    let engine = Analytics::detached(3, memory.clone(), &std::env::temp_dir()).unwrap();
     let mut compared = 0;
     for seed in 0..seeds {
         let mut trial = Trial {

@@ -11,6 +11,7 @@ use super::{KeyFilter, Lowering, Relation};
 use crate::kernel::Compiled;
 use crate::operator::aggregate::{AggregateSpec, aggregate, aggregate_sorted};
 use measures::{is_repeatable, plan_measures};
+pub use summary::has_summary;
 
 /// A guess at what each key and measure of a group takes, in all the tables that hold it.
 const BYTES_PER_COLUMN: f64 = 64.0;

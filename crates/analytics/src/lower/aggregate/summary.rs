@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use albireo_columnar::Morsel;
 use albireo_expr::{AggregateCall, AggregateKind};
-use albireo_sql::plan::{Aggregation, Op, Scan};
+use albireo_sql::plan::{Aggregation, Op, Plan, Scan};
 use albireo_types::column::Layout;
 use albireo_types::{Result, Type, Value};
 
@@ -38,21 +38,27 @@ impl Summary {
     }
 }
 
+fn summaries<'a>(plan: &Aggregation, input: &'a Plan) -> Option<(&'a Scan, Vec<Summary>)> {
+    let Op::Scan(table) = &input.op else {
+        return None;
+    };
+    let is_whole = input.vectorized
+        && table.filter.is_empty()
+        && plan.groups.is_empty()
+        && plan.grouping_sets.is_none();
+    let calls = plan.aggregates.iter();
+    let summaries: Option<_> = calls.map(|(_, call)| Summary::of(call, table)).collect();
+    Some((table, summaries.filter(|_| is_whole)?))
+}
+
+/// Whether the aggregation is answered without reading `input`'s rows.
+pub fn has_summary(plan: &Aggregation, input: &Plan) -> bool {
+    summaries(plan, input).is_some()
+}
+
 impl<'a> Lowering<'a, '_> {
     pub(super) fn summarize(&mut self, plan: &'a Aggregation) -> Result<Option<Relation>> {
-        let Op::Scan(table) = &plan.input.op else {
-            return Ok(None);
-        };
-        let is_whole = plan.input.vectorized
-            && table.filter.is_empty()
-            && plan.groups.is_empty()
-            && plan.grouping_sets.is_none();
-        let summaries: Option<Vec<Summary>> = plan
-            .aggregates
-            .iter()
-            .map(|(_, call)| Summary::of(call, table))
-            .collect();
-        let Some(summaries) = summaries.filter(|_| is_whole) else {
+        let Some((table, summaries)) = summaries(plan, &plan.input) else {
             return Ok(None);
         };
         let scan = self.host.open_scan(table)?;
