@@ -27,9 +27,12 @@ mod messages;
 mod node;
 mod placement;
 mod record_file;
+pub mod recovery;
 mod routes;
 mod settings;
 mod shared_map;
+#[cfg(test)]
+mod tests;
 mod timestamps;
 mod view;
 

@@ -18,7 +18,7 @@ use crate::shared_map::SharedMap;
 const JOURNAL_LENGTH: usize = 16 << 10;
 
 /// Where a node listens. Of two addresses of one node, that of the later run is right.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Address {
     /// Rises each time that the node starts.
     pub run: u64,

@@ -38,12 +38,7 @@ pub(super) fn not_now(reason: impl Into<String>) -> Error {
 impl Leader {
     /// Carries out one of placement's orders in the background. If it fails, a later round decides anew.
     pub(super) fn begin(self: &Arc<Self>, order: Order) {
-        let shards = match order {
-            Order::ChangeMembers { shard, .. }
-            | Order::TransferLeader { shard, .. }
-            | Order::Split { shard, .. } => vec![shard],
-            Order::Merge { left, right } => vec![left, right],
-        };
+        let shards = order.shards();
         let Some(claim) = self.try_claim(&shards) else {
             return;
         };

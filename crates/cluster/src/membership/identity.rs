@@ -165,6 +165,17 @@ impl Directories {
     }
 }
 
+/// The cluster and the store of a directory, if it has them.
+pub(crate) fn read_store(
+    disk: &Arc<dyn Disk>,
+    directory: &Path,
+) -> Result<Option<(u128, StoreId)>> {
+    Ok(match RecordFile::new(disk, directory).read()? {
+        Some(Label::Store { cluster, store }) => Some((cluster, store)),
+        _ => None,
+    })
+}
+
 fn read_label(disk: &Arc<dyn Disk>, directory: &Path) -> Result<Option<Label>> {
     disk.create_directory(directory)?;
     let label = RecordFile::new(disk, directory).read()?;

@@ -22,7 +22,7 @@ use crate::record_file::{Record, RecordFile, is_unknown_format};
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The remembered limit is this far above the master's, in nanoseconds, so that it is seldom written.
-const TIMESTAMP_MARGIN: u64 = 60_000_000_000;
+pub(crate) const TIMESTAMP_MARGIN: u64 = 60_000_000_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Memory {

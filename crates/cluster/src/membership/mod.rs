@@ -16,14 +16,15 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 pub(crate) use addresses::{AddressBook, keep_in_touch};
-pub(crate) use identity::{Directories, NodeIdentity};
-pub(crate) use memory::{Memory, keep_memory};
+pub(crate) use identity::{Directories, NodeIdentity, read_store};
+pub(crate) use memory::{Memory, TIMESTAMP_MARGIN, keep_memory};
 
 use crate::dataspace::check_replicas;
 use crate::group::{Address, Checkpoint, NodeRecord, State};
 use crate::messages::{AddNode, Admission, Join};
 use crate::node::Node;
 use crate::record_file::RecordFile;
+use crate::recovery;
 use crate::settings::ClusterSettings;
 use crate::timestamps::NodeTimestamps;
 
@@ -42,6 +43,7 @@ impl Member {
         check_replicas(settings.replicas)?;
         settings.network.advertise(&settings.peer_address);
         let mut directories = Directories::read(&settings.disk, &settings.directories)?;
+        recovery::check_finished(&settings.disk, directories.claimed())?;
         let (owner, memory) = match directories.owner() {
             Some(owner) => (owner, Memory::read(&settings.disk, directories.claimed())?),
             None if settings.join.is_empty() => found(&settings, &directories)?,

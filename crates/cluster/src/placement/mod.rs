@@ -215,6 +215,17 @@ impl<'a> Round<'a> {
     }
 }
 
+impl Order {
+    pub fn shards(&self) -> Vec<ShardId> {
+        match *self {
+            Order::ChangeMembers { shard, .. }
+            | Order::TransferLeader { shard, .. }
+            | Order::Split { shard, .. } => vec![shard],
+            Order::Merge { left, right } => vec![left, right],
+        }
+    }
+}
+
 impl fmt::Display for Order {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = |shard: &ShardId| match *shard {
