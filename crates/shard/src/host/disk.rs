@@ -27,7 +27,7 @@ const DISCARDED: &str = "discarded";
 
 /// A process that was killed a moment ago may still hold the directory's lock.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// A disk is nearly full when both less than this and less than a twentieth of it are free.
 const AMPLE_FREE_BYTES: u64 = 1 << 30;
@@ -63,7 +63,7 @@ impl Equipment {
                 Err(error)
                     if error.state == SqlState::OBJECT_IN_USE && Instant::now() < deadline =>
                 {
-                    std::thread::sleep(POLL_INTERVAL);
+                    std::thread::sleep(LOCK_POLL);
                 }
                 opened => return opened,
             }
@@ -164,18 +164,10 @@ impl DiskStore {
             discarding.insert(id);
             shelf
         };
-        let rows = run_blocking(move || {
-            shelf.columns.close();
-            Ok(shelf.rows.clone())
-        })
-        .await?;
         // While anyone has the store open, its threads could write into a successor's directory.
-        while rows.is_shared() {
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
+        shelf.close().await?;
         let directory = self.exclusive_directory(id);
         run_blocking(move || {
-            drop(rows);
             let discarded = directory.with_extension(DISCARDED);
             files.rename(&directory, &discarded)?;
             files.sync_directory(&directory.with_file_name(""))?;

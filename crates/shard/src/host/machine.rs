@@ -105,6 +105,10 @@ impl ReplicaMachine {
         self.this.upgrade().ok_or_else(disk_closed)
     }
 
+    pub fn advance(&self, stage: Stage) {
+        self.stage.send_modify(|now| *now = stage.max(*now));
+    }
+
     pub async fn reach(&self, stage: Stage) {
         // The sender lives as long as `self`.
         let _ = self.stage.subscribe().wait_for(|now| *now >= stage).await;
@@ -113,6 +117,7 @@ impl ReplicaMachine {
     pub fn abandon(&self) {
         (self.standing).set(&Record::new(self.descriptor(), Contents::Gone));
         self.changed.notify_one();
+        self.advance(Stage::Ended);
     }
 
     /// Gives up the replica's keys for good. Its rows and its log are removed later. Waits for apply.

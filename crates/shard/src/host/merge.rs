@@ -105,7 +105,7 @@ impl ShardHost {
         let merged = self.absorb(&leader, right, &members).await;
         // If this fails too, the leader tries again by itself.
         let _ = self.cancel_merge(&leader).await;
-        leader.measure();
+        leader.replica.refresh_size().await;
         self.note_change(&beside);
         merged
     }

@@ -337,8 +337,9 @@ impl ShardHost {
         let Some(disk) = self.disk(store).filter(|_| !*self.0.stopping.borrow()) else {
             return;
         };
-        let shelves = disk.fail(error);
-        self.0.network.runtime().spawn_blocking(|| drop(shelves));
+        for shelf in disk.fail(error) {
+            self.spawn(shelf.close());
+        }
         self.0.failure.send_replace(self.total_failure());
         self.0.news.notify_one();
     }

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::machine::{ReplicaMachine, Stage, disk_closed};
 use super::record::{Contents, Merging};
 use super::{Phase, ShardHost, WeakHost};
-use crate::{Shard, run_blocking};
+use crate::Shard;
 
 /// How soon a leader tries again to finish what an earlier one left half done.
 const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
@@ -153,7 +153,6 @@ pub(super) async fn receive_arrivals(
 pub(super) async fn live(host: WeakHost, machine: Arc<ReplicaMachine>) {
     let life = async {
         if let Some(replica) = open(&host, &machine).await? {
-            machine.stage.send_replace(Stage::Running);
             follow(&host, &replica).await;
             let host = host.upgrade().ok_or_else(disk_closed)?;
             host.0.replicas.close(&replica);
@@ -166,7 +165,7 @@ pub(super) async fn live(host: WeakHost, machine: Arc<ReplicaMachine>) {
     {
         host.fail_disk(machine.standing.store(), error);
     }
-    machine.stage.send_replace(Stage::Ended);
+    machine.advance(Stage::Ended);
 }
 
 async fn open(host: &WeakHost, machine: &Arc<ReplicaMachine>) -> Result<Option<Arc<Replica>>> {
@@ -223,7 +222,7 @@ async fn follow(host: &WeakHost, replica: &Arc<Replica>) {
         }
         // The master must not judge a shard by the size that it had before a split or a snapshot.
         if measured_generation.replace(status.generation) != Some(status.generation) {
-            replica.measure();
+            replica.refresh_size().await;
         }
         let is_unsettled = replica.is_unsettled();
         if let Some(host) = host.upgrade() {
@@ -232,6 +231,7 @@ async fn follow(host: &WeakHost, replica: &Arc<Replica>) {
                 host.repair(replica.clone());
             }
         }
+        replica.machine.advance(Stage::Running);
         tokio::select! {
             Ok(()) = leadership.changed() => {}
             Ok(()) = members.changed() => {}
@@ -251,7 +251,7 @@ pub(super) async fn bury(machine: &ReplicaMachine) -> Result<()> {
     shelf.raft.remove_group(machine.group_id()).await?;
     failpoint::pass("remove.after_log");
     let id = machine.id();
-    run_blocking(move || shelf.erase(id)).await
+    shelf.chore(move |shelf| shelf.erase(id)).await?
 }
 
 impl ShardHost {

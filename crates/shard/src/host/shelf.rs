@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use albireo_columnar::ColumnStore;
 use albireo_raft::RaftHost;
@@ -22,6 +23,8 @@ use super::machine::ReplicaMachine;
 use super::record::{Contents, Merging, Record, Sweep};
 use super::{Descriptor, Phase};
 use crate::run_blocking;
+
+const CLOSE_POLL: Duration = Duration::from_millis(50);
 
 /// Takes the replicas that need their Raft group opened.
 pub(super) type Arrivals = mpsc::UnboundedSender<Arc<ReplicaMachine>>;
@@ -38,6 +41,7 @@ pub(super) struct Shelf {
     rearranging: Mutex<()>,
     cleanings_begun: AtomicU64,
     last_cleaning: tokio::sync::Mutex<u64>,
+    chores: tokio::sync::Mutex<()>,
     arrivals: Arrivals,
 }
 
@@ -134,6 +138,7 @@ impl Shelf {
             rearranging: Mutex::default(),
             cleanings_begun: AtomicU64::new(0),
             last_cleaning: tokio::sync::Mutex::new(0),
+            chores: tokio::sync::Mutex::default(),
             arrivals: equipment.arrivals.clone(),
         });
         for record in Record::all(&shelf.rows)? {
@@ -203,6 +208,32 @@ impl Shelf {
 
     pub fn is_abandoned(&self) -> bool {
         self.roster().is_abandoned
+    }
+
+    /// Runs a short blocking job. They take turns, or a thousand replicas would start a thread each.
+    pub async fn chore<T: Send + 'static>(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Shelf) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (_turn, shelf) = (self.chores.lock().await, self.clone());
+        run_blocking(move || Ok(job(&shelf))).await
+    }
+
+    /// Waits until all others have let go of the row store, and closes it. The shelf must have no replica.
+    pub async fn close(self: Arc<Self>) -> Result<()> {
+        let rows = run_blocking(move || {
+            self.columns.close();
+            Ok(self.rows.clone())
+        })
+        .await?;
+        while rows.is_shared() {
+            tokio::time::sleep(CLOSE_POLL).await;
+        }
+        run_blocking(move || {
+            drop(rows);
+            Ok(())
+        })
+        .await
     }
 
     pub fn rearrange(&self) -> Rearranging<'_> {

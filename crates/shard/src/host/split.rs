@@ -50,7 +50,7 @@ impl ShardHost {
         let busy = || Outcome::Busy(format!("shard {} has commits in progress", order.shard));
         let child = shelf.roster().get(order.child).ok_or_else(busy)?;
         child.reach(Stage::Running).await;
-        leader.measure();
+        leader.replica.refresh_size().await;
         if let Some(child) = self.0.replicas.on(leader.store(), order.child) {
             let mut leadership = child.group.leadership();
             let elected = leadership.wait_for(|leadership| leadership.is_serving);

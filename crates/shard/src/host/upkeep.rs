@@ -22,7 +22,16 @@ const TICKS_FOR_EACH_MEASURE: u64 = 60;
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(600);
 
 impl Replica {
-    pub fn measure(&self) {
+    pub async fn refresh_size(self: &Arc<Self>) {
+        // A replica whose disk has stopped has no size to report.
+        if let Ok(shelf) = self.machine.shelf() {
+            let replica = self.clone();
+            let _ = shelf.chore(move |_| replica.measure()).await;
+        }
+    }
+
+    /// Blocks.
+    fn measure(&self) {
         let applied = self.group.applied_index();
         self.measured_index.store(applied, Ordering::Relaxed);
         let status = Arc::clone(&self.machine.standing.load());
