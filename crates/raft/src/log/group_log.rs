@@ -257,9 +257,7 @@ impl GroupLog {
     /// Lets go of as many old segments as it can without purging.
     pub fn release_segments(&self, retention: Retention) -> io::Result<()> {
         let mut index = self.index();
-        if index.state.vote.is_none() {
-            return Ok(());
-        }
+
         let oldest = index.oldest_segment();
         let is_stuck = oldest.is_some_and(|oldest| oldest < retention.for_present);
         let limit = if is_stuck {

@@ -432,20 +432,25 @@ impl Replica {
         self.role.lock().term()
     }
 
-    /// Notes what came of an append; `None` if it went unanswered.
-    pub fn record_append(&self, term: u64, member: StoreId, result: Option<&AppendResult<Types>>) {
+    /// Notes what came of an append; `None` if it went unanswered. If the member has taken new
+    /// entries, tells whether their commit depended on it.
+    pub fn record_append(
+        &self,
+        term: u64,
+        member: StoreId,
+        result: Option<&AppendResult<Types>>,
+    ) -> Option<bool> {
         let mut role = self.role.lock();
-        let Some(progress) = role.progress(term, member) else {
-            return;
-        };
+        let progress = role.progress(term, member)?;
+        let earlier = progress.matched;
         let needs_patrol = match result {
             Some(Ok(matched)) => {
-                progress.matched = progress.matched.max(matched.map(|id| id.index));
+                progress.matched = earlier.max(matched.map(|id| id.index));
                 self.progressed.notify_waiters();
                 !std::mem::replace(&mut progress.has_answered, true)
             }
             Some(Err(AppendError::Conflict { log_id, .. })) => {
-                progress.matched = progress.matched.filter(|&matched| matched < log_id.index);
+                progress.matched = earlier.filter(|&matched| matched < log_id.index);
                 false
             }
             Some(Err(AppendError::HigherVote(_))) => false,
@@ -454,6 +459,13 @@ impl Replica {
         if needs_patrol {
             self.host.stirred.notify_one();
         }
+        let matched = progress.matched;
+        let had_them = |store| {
+            role.other(store)
+                .is_none_or(|other| store != member && other.progress.matched >= matched)
+        };
+        (matched > earlier)
+            .then(|| role.members.has_vote(member) && !role.members.is_quorum(had_them))
     }
 
     /// Keeps the log that will follow a snapshot on its way.

@@ -191,3 +191,27 @@ async fn forced_voters_go_on_with_the_longest_log() {
         assert_eq!(cluster.group(1, 1).members().all(), stores(survivors));
     }
 }
+
+#[tokio::test]
+async fn a_removed_replica_is_freed_though_a_follower_is_down() {
+    let mut cluster = Cluster::of_three(TINY).await;
+    cluster.crash(2);
+    cluster.write(1, 3, 1).await;
+    let peer = cluster.node(0).transport.peer(store(2).node());
+    wait_until("node 2 counts as down", || !peer.is_up(store(2))).await;
+    cluster.write(1, 3, 1).await;
+
+    cluster.host(0).remove_group(GroupId(1)).await.unwrap();
+    assert_eq!(Arc::strong_count(&cluster.machine(0, 1).0), 1);
+    let group = cluster.nodes[0]
+        .running
+        .as_mut()
+        .unwrap()
+        .groups
+        .remove(&1)
+        .unwrap();
+    wait_until("no task holds the replica", || {
+        Arc::strong_count(&group.0) == 1
+    })
+    .await;
+}

@@ -1,11 +1,11 @@
 //! What many groups and many entries cost, in messages and fsyncs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::cluster::{Cluster, wait_until};
+use super::cluster::{Cluster, command, wait_until};
 use crate::LogSettings;
 
 const GROUPS: u64 = 200;
@@ -61,4 +61,19 @@ async fn large_entries_of_many_groups_share_the_link() {
         .await;
     };
     join_all(ids.into_iter().map(write)).await;
+}
+
+#[tokio::test]
+async fn a_busy_group_sends_no_message_just_to_tell_of_a_commit() {
+    let cluster = Cluster::of_three(LogSettings::default()).await;
+    let (_, term) = cluster.leader(1).await;
+    let (group, before) = (cluster.group(0, 1), messages(&cluster, 0));
+    let began = Instant::now();
+    for number in 0..300 {
+        group.propose(term, command(number, 1)).await.unwrap();
+    }
+    // Pulses, signs of life, and the answers to both, for two peers.
+    let periodic = began.elapsed().as_millis() as u64 / 8;
+    assert!(messages(&cluster, 0) - before < 300 * 3 + periodic);
+    cluster.expect(1, &[0, 1, 2], 300).await;
 }

@@ -1,4 +1,8 @@
 //! Sends a leader's appends to one follower without waiting for each answer.
+//!
+//! A commit waits only for the quickest majority. A follower whose last answer was not among those is
+//! sent its entries in batches, which spares it and the leader most of their messages and fsyncs.
+//! As soon as its answer is the one that commits, it gets each entry at once again.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -29,6 +33,10 @@ const BULKY_REQUEST_BYTES: usize = 32 << 10;
 /// News of a commit waits this long for entries to ride with, which halves a busy group's messages.
 const COMMIT_DELAY: Duration = Duration::from_millis(4);
 
+/// The time between batches for a follower that commits do not wait for. A commit is delayed by at
+/// most this when a quicker follower stalls.
+const BATCH_INTERVAL: Duration = Duration::from_millis(4);
+
 type Request = AppendEntriesRequest<Types>;
 
 struct Unanswered {
@@ -47,6 +55,11 @@ pub(super) struct Pipeline<S> {
     /// A request without entries, which any later one makes needless.
     held: Option<Request>,
     release: Pin<Box<Sleep>>,
+    /// Whether the last commit waited for this follower.
+    is_needed: bool,
+    has_open_batch: bool,
+    next_batch: Option<Instant>,
+    pause: Pin<Box<Sleep>>,
 }
 
 fn command_bytes(request: &Request) -> usize {
@@ -66,6 +79,10 @@ impl<S> Pipeline<S> {
             unanswered: VecDeque::new(),
             held: None,
             release: Box::pin(sleep(Duration::ZERO)),
+            is_needed: true,
+            has_open_batch: false,
+            next_batch: None,
+            pause: Box::pin(sleep(Duration::ZERO)),
         }
     }
 
@@ -82,6 +99,7 @@ impl<S> Pipeline<S> {
             return;
         }
         self.held = None;
+        self.has_open_batch = true;
         let bytes = command_bytes(&request);
         if bytes < BULKY_REQUEST_BYTES {
             return self.send(request, None);
@@ -107,31 +125,51 @@ impl<S> Pipeline<S> {
         });
     }
 
-    fn record(&self, result: Option<&AppendResult<Types>>) {
-        self.line
-            .replica
-            .record_append(self.line.term, self.line.to, result);
+    fn record(&mut self, result: Option<&AppendResult<Types>>) {
+        let Line {
+            replica, term, to, ..
+        } = &self.line;
+        if let Some(is_needed) = replica.record_append(*term, *to, result) {
+            self.is_needed = is_needed;
+        }
+    }
+
+    fn is_between_batches(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(next_batch) = self.next_batch.filter(|_| !self.is_needed) else {
+            return false;
+        };
+        if self.pause.deadline() != next_batch {
+            self.pause.as_mut().reset(next_batch);
+        }
+        self.pause.poll_unpin(context).is_pending()
     }
 }
 
-impl<S: Stream<Item = Request> + Unpin> Stream for Pipeline<S> {
-    type Item = Result<AppendResult<Types>, RPCError<Types>>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+impl<S: Stream<Item = Request> + Unpin> Pipeline<S> {
+    fn send_what_is_ready(&mut self, context: &mut Context<'_>) {
         loop {
             if let Some(bulky) = &mut self.bulky {
                 let Poll::Ready((request, share)) = bulky.poll_unpin(context) else {
-                    break;
+                    return;
                 };
                 self.bulky = None;
                 self.send(request, share);
             }
-            let has_room = self.has_room();
-            let requests = self.requests.as_mut().filter(|_| has_room);
-            match requests.map(|requests| requests.poll_next_unpin(context)) {
-                Some(Poll::Ready(Some(request))) => self.admit(request),
-                Some(Poll::Ready(None)) => self.requests = None,
-                Some(Poll::Pending) | None => break,
+            if self.is_between_batches(context) || !self.has_room() {
+                return;
+            }
+            let Some(requests) = &mut self.requests else {
+                break;
+            };
+            match requests.poll_next_unpin(context) {
+                Poll::Ready(Some(request)) => self.admit(request),
+                Poll::Ready(None) => self.requests = None,
+                Poll::Pending => {
+                    if std::mem::take(&mut self.has_open_batch) {
+                        self.next_batch = Some(Instant::now() + BATCH_INTERVAL);
+                    }
+                    break;
+                }
             }
         }
         if self.held.is_some()
@@ -140,9 +178,17 @@ impl<S: Stream<Item = Request> + Unpin> Stream for Pipeline<S> {
         {
             self.send(request, None);
         }
+    }
+}
 
+impl<S: Stream<Item = Request> + Unpin> Stream for Pipeline<S> {
+    type Item = Result<AppendResult<Types>, RPCError<Types>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.send_what_is_ready(context);
         let Some(Unanswered { call, .. }) = self.unanswered.front_mut() else {
-            return if self.requests.is_none() {
+            let has_ended = self.requests.is_none() && self.held.is_none();
+            return if has_ended {
                 Poll::Ready(None)
             } else {
                 Poll::Pending
