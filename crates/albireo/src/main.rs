@@ -4,6 +4,7 @@ mod directory;
 mod faults;
 mod http;
 mod node;
+mod recover;
 mod settings;
 
 use std::io::IsTerminal;
@@ -23,11 +24,16 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Runs a node in the foreground, founding a cluster of one if it has no data and no --join.
     Start(Box<Options>),
+    /// Rebuilds the cluster from its surviving nodes, when a majority is lost for good.
+    Recover(recover::Options),
 }
 
 fn main() {
-    let Command::Start(options) = Command::parse();
-    let result = start(*options).inspect_err(report);
+    let result = match Command::parse() {
+        Command::Start(options) => start(*options),
+        Command::Recover(options) => recover::run(options),
+    };
+    let result = result.inspect_err(report);
     // An ordinary exit would run RocksDB's static destructors beside threads that still use it, and
     // abort. Nothing needs them: the log and the flushed state are on disk, and no output is buffered.
     // SAFETY: `_exit` only ends the process.

@@ -108,7 +108,7 @@ impl RoutingPrefix {
 #[cfg(test)]
 mod tests {
     use albireo_types::key::encode;
-    use albireo_types::{KeyOrder, Value};
+    use albireo_types::{KeyOrder, Value, text};
 
     use super::*;
 
@@ -137,6 +137,49 @@ mod tests {
         assert_eq!(boundary(range(&shard_key, None)), prefix_end(&shard_key));
         assert_eq!(boundary(KeyRange::prefix(&shard_key)), None);
         assert_eq!(prefix.cut(&row[..3]), &row[..3]);
+    }
+
+    #[test]
+    fn a_prefix_of_any_type_is_cut_at_its_end() {
+        let cases = [
+            (
+                Type::INT8,
+                &["0", "-1", "255", "-70000", "9223372036854775807"][..],
+            ),
+            (Type::BOOL, &["t", "f"]),
+            (Type::FLOAT8, &["0", "-1.5", "NaN"]),
+            (
+                Type::NUMERIC,
+                &[
+                    "0",
+                    "NaN",
+                    "-Infinity",
+                    "1e300",
+                    "-0.00012",
+                    "-256",
+                    "100.01",
+                ],
+            ),
+            (Type::BYTEA, &["", "\\x0001", "\\x00ff00"]),
+            (Type::DATE, &["1999-12-31", "infinity"]),
+            (Type::INTERVAL, &["0", "-3 years 1 second"]),
+            (Type::TEXT.array_of(), &["{}", "{a,NULL,\"\"}", "{{a},{b}}"]),
+        ];
+        for (value_type, texts) in cases {
+            let parse = |text: &&str| text::parse(text, value_type, &Default::default()).unwrap();
+            for value in texts.iter().map(parse).chain([Value::Null]) {
+                let mut prefix = Vec::new();
+                encode(&value, KeyOrder::ASCENDING, &mut prefix);
+                let cutter = RoutingPrefix::Values(vec![value_type]);
+                for rest in [[0x00, 0x01], [0xff, 0x00]] {
+                    assert_eq!(
+                        cutter.cut(&[&prefix[..], &rest].concat()),
+                        prefix,
+                        "{value:?}"
+                    );
+                }
+            }
+        }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use albireo_types::DataspaceId;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::dataspace::DataspaceInfo;
 use crate::group::{Issued, News, Roster};
@@ -16,6 +17,8 @@ use crate::shared_map::SharedMap;
 pub(crate) struct View {
     pub routes: ArcSwap<RouteTable>,
     pub roster: ArcSwap<Roster>,
+    /// Signalled, to one waiter, when news is taken in.
+    pub changed: Notify,
     /// Also held while `routes` or `roster` is replaced.
     rest: Mutex<Rest>,
 }
@@ -69,6 +72,7 @@ impl View {
         }
         (rest.index, rest.has_routes) = (news.index, true);
         rest.issued = rest.issued.max(news.issued);
+        self.changed.notify_one();
         let mut routes = RouteTable::clone(&self.routes.load());
         if news.is_complete {
             (routes, rest.dataspaces) = Default::default();

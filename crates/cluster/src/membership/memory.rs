@@ -19,7 +19,7 @@ use crate::group::{Address, Issued, News, Roster};
 use crate::node::Node;
 use crate::record_file::{Record, RecordFile, is_unknown_format};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The remembered limit is this far above the master's, in nanoseconds, so that it is seldom written.
 pub(crate) const TIMESTAMP_MARGIN: u64 = 60_000_000_000;
@@ -112,17 +112,21 @@ pub(super) fn note_refusal(node: &Node, refusal: &Error) {
 pub(crate) async fn keep_memory(node: Arc<Node>) {
     let (mut written_edition, mut written_limit) = (0, 0);
     loop {
-        let has_failed = tokio::time::timeout(CHECK_INTERVAL, node.failure.wait()).await;
+        let has_failed = tokio::select! {
+            _ = node.failure.wait() => true,
+            () = node.view.changed.notified() => false,
+        };
         let rest = node.view.rest();
-        if has_failed.is_ok()
+        if has_failed
             || rest.edition != written_edition
             || rest.issued.timestamp_limit + TIMESTAMP_MARGIN / 4 > written_limit
         {
             let node = node.clone();
             written_edition = rest.edition;
             written_limit = run_blocking(move || Ok(write(&node))).await.unwrap_or(0);
+            tokio::time::sleep(SHORTEST_INTERVAL).await;
         }
-        if has_failed.is_ok() {
+        if has_failed {
             return;
         }
     }

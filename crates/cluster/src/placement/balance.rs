@@ -78,14 +78,29 @@ impl<'round, 'a> Level<'round, 'a> {
             return;
         }
         let orders_before = self.round.orders.len();
-        for source in self.by(|holding| holding.bytes).into_iter().rev() {
-            while self.shed_bytes(source) {}
+        let sources = self.by(|holding| holding.bytes);
+        // Bytes go from above the mean to below it, so that they move once. Zones may forbid that.
+        let mean = self.mean(|holding| holding.bytes);
+        for &source in sources.iter().rev() {
+            while self.shed_bytes(source, Some(mean)) {}
+        }
+        if self.round.orders.len() == orders_before && self.is_still() {
+            for &source in sources.iter().rev() {
+                if self.shed_bytes(source, None) {
+                    break;
+                }
+            }
         }
         if self.round.orders.len() == orders_before {
             for source in self.by(|holding| holding.replicas).into_iter().rev() {
                 self.shed_replicas(source);
             }
         }
+    }
+
+    fn is_still(&self) -> bool {
+        let is_copying = |place: &Place| self.round.fleet.nodes[place.node].is_copying();
+        !self.places.iter().any(is_copying)
     }
 
     fn holding(&self, place: Place) -> Holding {
@@ -153,51 +168,44 @@ impl<'round, 'a> Level<'round, 'a> {
             })
     }
 
-    /// Returns whether it moved a replica.
-    fn shed_bytes(&mut self, source: Place) -> bool {
-        let is_short_of_room = self.store_with_room(source).is_none();
+    /// Moves a replica across `level`, if one is given, or orders a split. Returns whether it moved one.
+    fn shed_bytes(&mut self, source: Place, level: Option<u64>) -> bool {
+        // A place without room sheds whatever it can, one replica in a round.
+        let has_room = self.store_with_room(source).is_some();
         let mut to_split = None;
         for destination in self.destinations(source, |holding| holding.bytes) {
             let (full, empty) = (self.holding(source).bytes, self.holding(destination).bytes);
-            // A place without room sheds whatever it can, and takes nothing back until it has room.
-            let gap = match is_short_of_room {
-                true => 2 * full,
-                false => full.saturating_sub(empty),
+            let gap = if has_room {
+                full.saturating_sub(empty)
+            } else {
+                2 * full
             };
-            if gap <= self.tolerance {
+            let is_across = level.is_none_or(|level| (empty..=full).contains(&level));
+            if gap <= self.tolerance || has_room && !is_across {
                 break;
             }
-            // The catalog's shard stays with the master, unless there is no room for it.
-            let fits = |shard: &ShardPicture| {
-                (1..=gap - gap / 4).contains(&shard.bytes)
-                    && (is_short_of_room || !shard.route.is_first())
-            };
-            let candidates = self
-                .portable(source, destination)
-                .filter(|(position, shard, _)| {
-                    fits(shard) && self.round.is_free(*position) && self.round.fleet.can_send(shard)
-                });
-            let best = candidates.min_by_key(|(_, shard, store)| {
+            // The catalog's shard stays with the master, while there is room for it.
+            let fitting = self.portable(source, destination).filter(|(_, shard, _)| {
+                (1..=gap - gap / 4).contains(&shard.bytes) && !(has_room && shard.route.is_first())
+            });
+            let fitting = fitting.collect_vec();
+            // Crumbs are no substitute for splitting the one shard that makes the gap.
+            if fitting.iter().map(|(_, shard, _)| shard.bytes).sum::<u64>() < gap / 8 {
+                to_split = to_split.or_else(|| self.biggest_divisible(source, destination));
+                if to_split.is_some() {
+                    continue;
+                }
+            }
+            let ready = fitting.into_iter().filter(|(position, shard, _)| {
+                self.round.is_free(*position) && self.round.fleet.can_send(shard)
+            });
+            let best = ready.min_by_key(|(_, shard, store)| {
                 (shard.bytes.abs_diff(gap / 2), shard.leader == Some(*store))
             });
-            // Many crumbs are no substitute for splitting the one shard that makes the gap.
-            let is_crumb = |shard: &ShardPicture| shard.bytes < gap / 64;
-            let can_close_gap = || {
-                let fitting = self
-                    .portable(source, destination)
-                    .filter(|(_, shard, _)| fits(shard));
-                fitting.map(|(_, shard, _)| shard.bytes).sum::<u64>() >= gap / 8
-            };
-            if to_split.is_none()
-                && best.is_none_or(|(_, shard, _)| is_crumb(shard))
-                && !can_close_gap()
-            {
-                to_split = self.biggest_divisible(source, destination);
-            }
-            if let Some((position, _, store)) = best.filter(|_| to_split.is_none())
+            if let Some((position, _, store)) = best
                 && self.relocate(position, store, destination)
             {
-                return !is_short_of_room;
+                return has_room;
             }
         }
         if let Some(position) = to_split.filter(|&position| self.round.is_free(position)) {

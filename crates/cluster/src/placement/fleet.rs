@@ -80,6 +80,10 @@ impl FleetNode {
         stores.min_by_key(|store| (store.is_nearly_full, store.holding.weight()))
     }
 
+    pub fn is_copying(&self) -> bool {
+        self.copying > 0
+    }
+
     pub fn has_room(&self) -> bool {
         self.stores.iter().any(|store| !store.is_nearly_full)
     }

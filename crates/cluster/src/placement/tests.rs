@@ -84,7 +84,11 @@ fn growth_evens_out_bytes_without_moving_much_more_than_it_must() {
             );
         }
         // The new nodes' shares add up to 1.85 times the data.
-        assert!(cluster.bytes_moved < 3 * bytes, "seed {seed}");
+        assert!(
+            cluster.bytes_moved < 3 * bytes,
+            "seed {seed}: {}",
+            cluster.bytes_moved
+        );
         assert!(cluster.picture.shards.len() < 24, "seed {seed}");
     }
 }

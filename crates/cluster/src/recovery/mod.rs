@@ -106,7 +106,7 @@ impl Recovery {
     /// `directories` are those of all survivors.
     pub async fn open(directories: &[PathBuf], disk: Arc<dyn Disk>) -> Result<Recovery> {
         let survivors = Survivors::open(directories, disk).await?;
-        let known = survivors.knowledge().await?;
+        let known = survivors.knowledge(false).await?;
         Ok(Recovery { survivors, known })
     }
 
@@ -144,6 +144,7 @@ impl Recovery {
                 survivor.offline.adopt(descriptor.id).await?;
             }
         }
+        self.known = self.survivors.knowledge(true).await?;
         failpoint::pass("recover.after_adopting");
 
         let choice = self.choose()?;

@@ -44,17 +44,27 @@ impl SurvivingDisk {
         RecordFile::new(&self.disk, &self.directory)
     }
 
-    /// As far as its log is known to be committed.
-    async fn master_state(&self) -> Result<Arc<State>> {
-        let raft = self.offline.raft();
+    /// As far as its log is known to be committed, or else to its end, which changes the log.
+    async fn master_state(&self, is_final: bool) -> Result<Arc<State>> {
+        let (raft, id) = (self.offline.raft(), GroupId::MASTER);
         let checkpoint = self.file::<Checkpoint>().read()?;
         let state = checkpoint.map(|checkpoint| checkpoint.state);
         let machine = MasterMachine::new(self.file(), state.unwrap_or_default());
-        if raft.logged_groups().contains(&GroupId::MASTER) {
-            let replayed = Arc::new(machine.clone());
-            raft.open_group(GroupId::MASTER, Start::Existing, replayed)
-                .await?;
+        if raft.logged_position(id).is_none() {
+            return Ok(machine.state());
         }
+        if is_final {
+            raft.force_voters(id, &[self.store]).await?;
+        }
+        let group = raft
+            .open_group(id, Start::Existing, Arc::new(machine.clone()))
+            .await?;
+        let mut leadership = group.leadership();
+        tokio::select! {
+            _ = leadership.wait_for(|leadership| leadership.is_serving || !is_final) => {}
+            error = raft.failure() => return Err(error),
+        }
+        raft.close_group(id).await?;
         Ok(machine.state())
     }
 }
@@ -131,10 +141,10 @@ impl Survivors {
             .try_for_each(|disk| disk.file().write(memory))
     }
 
-    pub async fn knowledge(&self) -> Result<Knowledge> {
+    pub async fn knowledge(&self, is_final: bool) -> Result<Knowledge> {
         let mut states = Vec::new();
         for disk in &self.disks {
-            match disk.master_state().await {
+            match disk.master_state(is_final).await {
                 Ok(state) if state.roster.nodes.is_empty() => {}
                 Ok(state) => states.push(state),
                 Err(error) => tracing::warn!("ignoring a replica of the master: {error}"),
