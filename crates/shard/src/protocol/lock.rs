@@ -138,6 +138,19 @@ pub enum LockedRow {
     },
 }
 
+/// Locks keys in the order given, as one [`Lock`] each would, and gives their newest versions. It stops early, after at
+/// least one, if the reply grows large.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LockMany {
+    pub owner: LockOwner,
+    pub table: Option<TableIntent>,
+    pub space: Keyspace,
+    /// Values are ignored.
+    pub keys: Entries,
+    pub mode: LockMode,
+    pub at: CommitTs,
+}
+
 /// Locks keys that are about to be inserted, and gives the indexes of those that already have a value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {

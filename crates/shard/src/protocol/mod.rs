@@ -38,8 +38,8 @@ pub use commit::{
     Resolve, StageChunk, StagedLoad, Status,
 };
 pub use lock::{
-    Claim, Held, Hold, Lock, LockMode, LockOwner, LockRange, LockReply, LockTable, Lockable,
-    LockedRow, Release, ReleaseFrom, Relock, Relocked, Rollback, TableIntent, TableLock,
+    Claim, Held, Hold, Lock, LockMany, LockMode, LockOwner, LockRange, LockReply, LockTable,
+    Lockable, LockedRow, Release, ReleaseFrom, Relock, Relocked, Rollback, TableIntent, TableLock,
     WaitPolicy,
 };
 pub use read::{Get, GetMany, ReadBarrier, Replay, Scan, ScanReply};
@@ -136,6 +136,7 @@ requests! {
     ReadBarrier => read_barrier -> u64;
     Replay => replay -> Vec<albireo_storage::CommittedChange>;
     Lock => lock -> LockReply;
+    LockMany => lock_many -> (Held, Vec<Option<albireo_storage::Newest>>);
     Claim => claim -> (Held, Vec<usize>);
     LockRange => lock_range -> (Held, bool);
     LockTable => lock_table -> Held;

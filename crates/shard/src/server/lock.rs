@@ -1,6 +1,6 @@
 //! Serves requests for locks.
 
-use albireo_storage::{Entries, KeyRange, Keyspace};
+use albireo_storage::{Entries, KeyRange, Keyspace, Newest};
 use albireo_types::{CommitTs, Error, SqlState};
 
 use super::{Shard, covers, covers_keys, covers_sorted};
@@ -8,13 +8,16 @@ use crate::client::Notice;
 use crate::leader::{Tenure, any_changed};
 use crate::locks::Holding;
 use crate::protocol::{
-    Answer, Changes, Claim, Held, Lock, LockMode, LockRange, LockReply, LockTable, Lockable,
-    LockedRow, Rejection, Release, ReleaseFrom, Relock, Relocked, TableIntent, TableLock,
+    Answer, Changes, Claim, Held, Key, Lock, LockMany, LockMode, LockRange, LockReply, LockTable,
+    Lockable, LockedRow, Rejection, Release, ReleaseFrom, Relock, Relocked, TableIntent, TableLock,
     WaitPolicy,
 };
 
 /// Lost locks are checked this many at a time, to bound the memory that it takes.
 const RELOCKED_KEYS_PER_TURN: usize = 4096;
+
+/// A reply to [`LockMany`] ends with the row that takes it past this size.
+const LOCKED_REPLY_BYTES: usize = 1 << 20;
 
 impl Shard {
     pub(crate) async fn lock(&self, request: &Lock) -> Answer<LockReply> {
@@ -36,6 +39,45 @@ impl Shard {
         };
         let held = tenure.held(who, seen).await?;
         Ok(LockReply { held, row })
+    }
+
+    pub(crate) async fn lock_many(
+        &self,
+        request: &LockMany,
+    ) -> Answer<(Held, Vec<Option<Newest>>)> {
+        let (space, keys) = (request.space, &request.keys);
+        let tenure = self.serving(|bounds| keys.keys().all(|key| bounds.contains(space, key)))?;
+        let who = tenure.enter(request.owner)?;
+        declare(&tenure, who, request.table).await?;
+        let (mut rows, mut bytes, mut seen) = (Vec::new(), 0, request.at);
+        for key in keys.keys() {
+            let lock = Lock {
+                owner: request.owner,
+                table: None,
+                space,
+                key: Key::from_slice(key),
+                mode: request.mode,
+                wait: WaitPolicy::Block,
+                at: request.at,
+                if_visible: false,
+            };
+            let row = match self.lock_row(&tenure, who, &lock).await {
+                Err(Rejection::Failed(error)) => tenure.vouch_for(Err(error)).await?,
+                row => row?,
+            };
+            let LockedRow::Locked { newest, .. } = row else {
+                return Err(Error::internal("a blocking lock was skipped").into());
+            };
+            if let Some(Newest { value, committed }) = &newest {
+                bytes += value.as_ref().map_or(0, |value| value.len());
+                seen = seen.max(*committed);
+            }
+            rows.push(newest);
+            if bytes >= LOCKED_REPLY_BYTES {
+                break;
+            }
+        }
+        Ok((tenure.held(who, seen).await?, rows))
     }
 
     async fn lock_row(&self, tenure: &Tenure, who: Holding, request: &Lock) -> Answer<LockedRow> {

@@ -11,11 +11,13 @@
 //! Before a commit, `relock` takes every lock that is unheld or whose stake is lost. The shard grants it only if nobody
 //! whom it would have stopped has committed since, and then it is as good as if it had been held throughout.
 
+mod ahead;
 mod escalation;
 mod relock;
 mod rows;
 mod tables;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use albireo_cluster::Snapshot;
@@ -32,8 +34,8 @@ use crate::database::Database;
 use crate::recovery::OpenGuard;
 use crate::routing::Target;
 use crate::transaction::{ReadView, Transaction};
+use ahead::Prelocked;
 use escalation::Escalation;
-use rows::Prelocked;
 pub use rows::{Change, Locked};
 use tables::TableLocks;
 
@@ -52,8 +54,7 @@ pub enum Locking {
 
 enum Subject {
     Row(Keyspace, LockMode, Key),
-    /// Keys that were claimed for an insert.
-    Rows(Keyspace, Entries),
+    Rows(Keyspace, LockMode, Entries),
     /// With the routing keys that it is locked for, which matter in a local index.
     Range(Keyspace, KeyRange, Box<Bounds>),
     /// A writer's shared table lock, on whichever shard has this key.
@@ -126,7 +127,8 @@ pub(crate) struct Locks {
     needs_relock: bool,
     tables: TableLocks,
     escalation: Escalation,
-    prelocked: Option<Prelocked>,
+    /// In the order in which they will be asked for.
+    prelocked: VecDeque<Prelocked>,
 }
 
 impl Transaction {
@@ -305,7 +307,7 @@ impl Locks {
         }
         self.tables.release_from(from);
         self.escalation.release_from(from);
-        self.prelocked = None;
+        self.prelocked.clear();
         let Some(Registration { id, .. }) = self.registration else {
             return;
         };

@@ -82,9 +82,9 @@ impl Sorter<'_> {
     fn add(&mut self, subject: &Subject, since: CommitTs) -> Result<()> {
         match subject {
             Subject::Row(space, mode, key) => self.add_row(*space, *mode, key, since)?,
-            Subject::Rows(space, keys) => keys
+            Subject::Rows(space, mode, keys) => keys
                 .keys()
-                .try_for_each(|key| self.add_row(*space, LockMode::Update, key, since))?,
+                .try_for_each(|key| self.add_row(*space, *mode, key, since))?,
             Subject::TableAt(space, key) => {
                 let lock = Relocked::Table(Lockable::Rows(space.storage), TableLock::Shared);
                 self.wanted_with(*space, key)?.push((lock, since));

@@ -1,7 +1,7 @@
 //! Row locks, and the claims of inserts.
 
 use albireo_shard::{Claim, Key, Lock, LockMode, LockedRow, WaitPolicy};
-use albireo_storage::{Entries, KeyRange, Keyspace};
+use albireo_storage::{Entries, KeyRange, Keyspace, Newest};
 use albireo_types::{CommitTs, Result};
 use bytes::Bytes;
 
@@ -10,7 +10,7 @@ use crate::routing::{Search, Setback, gather};
 use crate::transaction::{ReadView, Transaction};
 
 /// What the shard and the journal spend on a row lock, and beyond its key on the lock of an inserted row.
-const ROW_LOCK_BYTES: usize = 256;
+pub(super) const ROW_LOCK_BYTES: usize = 256;
 const INSERT_LOCK_BYTES: usize = 48;
 
 /// A row that was just locked.
@@ -30,24 +30,48 @@ pub enum Change {
 }
 
 #[derive(PartialEq, Eq)]
-struct RowLock {
+pub(super) struct RowLock {
     space: Keyspace,
     key: Key,
     mode: LockMode,
     at: CommitTs,
 }
 
-/// The answer that [`Transaction::get_to_lock`] keeps for the [`Transaction::lock`] that follows it.
-pub(super) struct Prelocked {
-    lock: RowLock,
-    stored: Locked,
+impl RowLock {
+    pub fn new(view: &ReadView, space: Keyspace, key: &[u8], mode: LockMode) -> RowLock {
+        RowLock {
+            space,
+            key: Key::from_slice(key),
+            mode,
+            at: view.timestamp(),
+        }
+    }
+
+    pub fn space(&self) -> Keyspace {
+        self.space
+    }
+}
+
+impl Locked {
+    /// How a key's newest version looks from the snapshot `at`.
+    pub(super) fn stored(newest: Option<Newest>, at: CommitTs) -> Locked {
+        let is_seen = newest.as_ref().is_none_or(|newest| newest.committed <= at);
+        Locked {
+            value: newest.and_then(|newest| newest.value),
+            change: if is_seen {
+                Change::None
+            } else {
+                Change::ByOthers
+            },
+        }
+    }
 }
 
 /// A locked row as it is stored.
-struct Granted {
-    newest: Locked,
+pub(super) struct Granted {
+    pub newest: Locked,
     /// If it was asked for, the value that the view sees.
-    seen: Option<Bytes>,
+    pub seen: Option<Bytes>,
 }
 
 impl Transaction {
@@ -60,14 +84,9 @@ impl Transaction {
         mode: LockMode,
         wait: WaitPolicy,
     ) -> Result<Option<Locked>> {
-        let lock = RowLock {
-            space,
-            key: Key::from_slice(key),
-            mode,
-            at: view.timestamp(),
-        };
-        let stored = match self.locks.prelocked.take() {
-            Some(prelocked) if prelocked.lock == lock => prelocked.stored,
+        let lock = RowLock::new(view, space, key, mode);
+        let stored = match self.locks.take_prelocked(&lock) {
+            Some(stored) => stored,
             _ if self.buffer.is_new(space) => Locked {
                 value: None,
                 change: Change::None,
@@ -97,39 +116,8 @@ impl Transaction {
         Ok(Some(stored))
     }
 
-    /// Gives what [`Transaction::get`] would. A row that exists is locked by the same message, so that a
-    /// [`Transaction::lock`] of it straight afterwards sends none.
-    pub async fn get_to_lock(
-        &mut self,
-        view: &ReadView,
-        space: Keyspace,
-        key: &[u8],
-        mode: LockMode,
-    ) -> Result<Option<Bytes>> {
-        if let Some(own) = self.read_own(view, space, key)? {
-            return Ok(own);
-        }
-        let lock = RowLock {
-            space,
-            key: Key::from_slice(key),
-            mode,
-            at: view.timestamp(),
-        };
-        let Some(Granted { newest, seen }) = self
-            .lock_stored(view, &lock, WaitPolicy::Block, true)
-            .await?
-        else {
-            return Ok(None);
-        };
-        self.locks.prelocked = Some(Prelocked {
-            lock,
-            stored: newest,
-        });
-        Ok(seen)
-    }
-
     /// Returns `None` if the row was skipped or, with `if_visible`, if the view sees none.
-    async fn lock_stored(
+    pub(super) async fn lock_stored(
         &mut self,
         view: &ReadView,
         lock: &RowLock,
@@ -188,23 +176,12 @@ impl Transaction {
             self.locks
                 .record(self.step, Subject::Row(space, mode, key), basis);
         }
-        let is_seen = newest.as_ref().is_none_or(|newest| newest.committed <= at);
-        let value = newest.and_then(|newest| newest.value);
-        Ok(Some(Granted {
-            seen: if is_seen && if_visible {
-                value.clone()
-            } else {
-                superseded
-            },
-            newest: Locked {
-                value,
-                change: if is_seen {
-                    Change::None
-                } else {
-                    Change::ByOthers
-                },
-            },
-        }))
+        let newest = Locked::stored(newest, at);
+        let seen = match newest.change {
+            Change::None if if_visible => newest.value.clone(),
+            _ => superseded,
+        };
+        Ok(Some(Granted { newest, seen }))
     }
 
     async fn lock_optimistically(
@@ -301,7 +278,7 @@ impl Transaction {
                         KeyRange::inclusive(first, last),
                         share.target.bounds().clone().into(),
                     ),
-                    None => Subject::Rows(space, keys),
+                    None => Subject::Rows(space, LockMode::Update, keys),
                 };
                 locks.record(step, subject, basis);
             }
@@ -321,8 +298,11 @@ impl Transaction {
         let at = self.locks.latest_snapshot;
         let values = self.database.get_many(space, &keys, at).await?;
         self.locks.defer_declared(self.step, space, keys.key(0));
-        self.locks
-            .record(self.step, Subject::Rows(space, keys), Basis::Unheld(at));
+        self.locks.record(
+            self.step,
+            Subject::Rows(space, LockMode::Update, keys),
+            Basis::Unheld(at),
+        );
         Ok((0..values.len())
             .filter(|&index| values[index].is_some())
             .collect())

@@ -1,6 +1,7 @@
 use super::*;
 
 on_each_shape!(
+    rows_locked_ahead_are_taken_in_order_and_then_cost_no_message,
     a_cycle_over_several_shards_has_one_victim,
     reading_to_lock_gives_the_snapshot_s_row_and_leaves_a_missing_one_alone,
     ddl_waits_for_writers_on_every_shard_and_then_turns_old_plans_away,
@@ -234,5 +235,45 @@ async fn optimistic_writers_never_wait_and_the_first_to_commit_wins(shape: Shape
     assert_eq!(
         fixture.rows().await,
         [(1, 11), (20, 20), (30, 1), (3000, 7)]
+    );
+}
+
+async fn rows_locked_ahead_are_taken_in_order_and_then_cost_no_message(shape: Shape) {
+    const KEYS: [u32; 6] = [3, 4, 30, 1, 0, 3000];
+    let fixture = Fixture::with_rows(shape, &KEYS.map(|key| (key, 0))).await;
+    let [mut holder, mut updater, mut other] = [0, 1, 2].map(|_| fixture.begin(ReadCommitted));
+    holder.add(30, 5).await.unwrap();
+    let (view, keys) = (
+        updater.start_statement().await.unwrap(),
+        KEYS.map(u32::to_be_bytes),
+    );
+    let waiting = fixture
+        .blocked(updater.lock_ahead(&view, TABLE, &keys, LockMode::Update))
+        .await;
+    for (key, is_free) in [(4, false), (1, true)] {
+        let locked = other
+            .lock_key(key, LockMode::Update, WaitPolicy::Skip)
+            .await;
+        assert_eq!(locked.unwrap().is_some(), is_free);
+    }
+    drop(other);
+    holder.commit().await.unwrap();
+    waiting.await.unwrap();
+
+    for key in &keys[1..] {
+        let locking = updater.lock(&view, TABLE, key, LockMode::Update, WaitPolicy::Block);
+        let locked = futures::FutureExt::now_or_never(locking)
+            .expect("it sends nothing")
+            .unwrap()
+            .unwrap();
+        let value = number(&locked.value.unwrap());
+        assert_eq!(locked.change == Change::ByOthers, value == 5);
+        updater.put(TABLE, key, &(value + 1).to_be_bytes()).unwrap();
+    }
+    fixture.split_at(4).await;
+    updater.commit().await.unwrap();
+    assert_eq!(
+        fixture.rows().await,
+        [(0, 1), (1, 1), (3, 0), (4, 1), (30, 6), (3000, 1)]
     );
 }
