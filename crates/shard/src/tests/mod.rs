@@ -2,6 +2,7 @@
 
 mod commits;
 mod holds;
+mod moves;
 
 use std::sync::Arc;
 use std::time::Duration;

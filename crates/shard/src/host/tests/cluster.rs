@@ -122,7 +122,15 @@ impl Cluster {
     }
 
     pub async fn start_node(&self, number: u64) {
-        let (network, disk) = (network_of(number), VolatileDisk::default());
+        self.start_node_on(number, VolatileDisk::default()).await;
+    }
+
+    pub async fn start_node_on(&self, number: u64, disk: VolatileDisk) {
+        let network = network_of(number);
+        let settings = self.settings(number, &disk);
+        let host = ShardHost::open(settings, &network, self.counter.clone());
+        let host = host.await.unwrap();
+        host.define_columns(ROWS, Arc::new(table()));
         let address = network.address().to_string();
         self.client.set_address(NodeId(number), &address);
         for (other, node) in self.nodes() {
@@ -130,10 +138,6 @@ impl Cluster {
             theirs.set_address(NodeId(number), &address);
             network.set_address(NodeId(other), &theirs.address().to_string());
         }
-        let settings = self.settings(number, &disk);
-        let host = ShardHost::open(settings, &network, self.counter.clone());
-        let host = host.await.unwrap();
-        host.define_columns(ROWS, Arc::new(table()));
         self.nodes.lock().insert(number, Node { host, disk });
     }
 

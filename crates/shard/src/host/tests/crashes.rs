@@ -24,6 +24,13 @@ fn cut_power() {
     }
 }
 
+async fn power_was_cut(failpoint: &str) {
+    eventually("reached the failpoint", async || {
+        (DOOMED.lock().is_empty().then_some(())).ok_or(failpoint.to_owned())
+    })
+    .await;
+}
+
 /// `ALBIREO_SEEDS` asks for a longer run.
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("ALBIREO_SEEDS").map_or(1, |count| count.parse().unwrap())
@@ -41,11 +48,8 @@ async fn power_off_at(cluster: &Cluster, failpoint: &str, nodes: &[u64], change:
     println!("nodes {nodes:?} crash at {failpoint}");
     *DOOMED.lock() = nodes.iter().map(|&it| cluster.node(it).disk).collect();
     failpoint::arm(failpoint, Action::Call(cut_power));
-    let reached = eventually("reached the failpoint", async || {
-        (DOOMED.lock().is_empty().then_some(())).ok_or(failpoint.to_owned())
-    });
     tokio::select! {
-        () = reached => {}
+        () = power_was_cut(failpoint) => {}
         () = async { change().await; std::future::pending().await } => {}
     }
     for &node in nodes {
@@ -185,6 +189,33 @@ async fn a_move_survives_a_crash_at_every_step() {
             cluster.check(&mut history).await;
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_voter_survives_crashes_while_a_snapshot_replaces_its_rows() {
+    let cluster = Cluster::start(3, &first_disks(1..=3), false).await;
+    let mut history = History::default();
+    cluster.check(&mut history).await;
+    cluster.check(&mut history).await;
+    cluster.stop(3).await;
+    cluster.split(FIRST, key(30_000)).await;
+    cluster.truncate_logs(&mut history).await;
+
+    for failpoint in [
+        "snapshot.after_receive",
+        "sweep.after_flush",
+        "snapshot.after_clear",
+        "snapshot.after_ingest",
+    ] {
+        let disk = VolatileDisk::default();
+        *DOOMED.lock() = vec![disk.clone()];
+        failpoint::arm(failpoint, Action::Call(cut_power));
+        cluster.start_node_on(3, disk).await;
+        power_was_cut(failpoint).await;
+        cluster.crash(3).await;
+    }
+    cluster.start_node(3).await;
+    cluster.check(&mut history).await;
 }
 
 /// Sends one order, which may well be refused.

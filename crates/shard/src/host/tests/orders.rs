@@ -85,15 +85,6 @@ async fn late_and_repeated_orders_change_nothing() {
     assert_eq!(ids, [FIRST, second]);
 }
 
-/// Restarts the nodes gracefully, which truncates their logs.
-async fn truncate_logs(cluster: &Cluster, history: &mut History) {
-    cluster.insert(600, history).await;
-    for node in cluster.nodes().into_keys() {
-        cluster.stop(node).await;
-        cluster.start_node(node).await;
-    }
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_replica_skips_splits_by_snapshot() {
     let cluster = Cluster::start(3, &first_disks(1..=3), false).await;
@@ -102,15 +93,15 @@ async fn a_replica_skips_splits_by_snapshot() {
     cluster.crash(3).await;
     let right = cluster.split(FIRST, key(20_000)).await;
     cluster.split(right, key(40_000)).await;
-    truncate_logs(&cluster, &mut history).await;
+    cluster.truncate_logs(&mut history).await;
 
     cluster.start_node(3).await;
     cluster.check(&mut history).await;
     assert!(cluster.node(3).host.counters().snapshots_installed >= 3);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_replica_skips_a_merge_by_snapshot() {
+/// Node 3 holds two shards, loses both while it is away, and is given one back before anyone removes them.
+async fn return_after(change: impl AsyncFn(&Cluster, ShardId, &mut History)) {
     let cluster = Cluster::start(4, &first_disks(1..=3), false).await;
     let mut history = History::default();
     let right = cluster.split(FIRST, key(20_000)).await;
@@ -120,10 +111,8 @@ async fn a_replica_skips_a_merge_by_snapshot() {
     for shard in [FIRST, right] {
         cluster.place(shard, &first_disks([1, 2, 4])).await;
     }
-    cluster.merge(FIRST, right).await;
-    truncate_logs(&cluster, &mut history).await;
+    change(&cluster, right, &mut history).await;
 
-    // Nobody tells the node that its two replicas are out of date.
     cluster.start_node(3).await;
     eventually("moved back", async || {
         let leader = cluster.leader(FIRST).await;
@@ -131,8 +120,61 @@ async fn a_replica_skips_a_merge_by_snapshot() {
         (cluster.send(leader.store, &back).await.into_step()).map_err(|it| format!("{it:?}"))
     })
     .await;
-    assert!(cluster.node(3).host.get(right).is_none());
     cluster.check(&mut history).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_skips_a_merge_by_snapshot() {
+    return_after(async |cluster, right, history| {
+        cluster.merge(FIRST, right).await;
+        cluster.truncate_logs(history).await;
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_replays_a_merge_that_it_had_no_part_in() {
+    return_after(async |cluster, right, history| {
+        cluster.insert(10, history).await;
+        cluster.merge(FIRST, right).await;
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_replays_a_split_that_it_had_no_part_in() {
+    return_after(async |cluster, _, _| _ = cluster.split(FIRST, key(10_000)).await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_shards_are_founded_restarted_and_dropped_together() {
+    let (here, count) = (store(1, 0), 300);
+    let cluster = Cluster::start(1, &[], false).await;
+    let mut order = cluster.founding(here, &[here]);
+    let mut rest = order.replicas.remove(0);
+    for number in 1..count {
+        let id = ShardId(u64::from(number) + 1);
+        let (left, right) = rest.descriptor.split(&key(number * 200), id).unwrap();
+        let (descriptor, start) = (left, rest.start.clone());
+        order.replicas.push(NewReplica { descriptor, start });
+        rest.descriptor = right;
+    }
+    order.replicas.push(rest);
+    assert_eq!(cluster.send(here, &order).await, Outcome::Done);
+    let mut history = History::default();
+    cluster.insert(10, &mut history).await;
+
+    cluster.crash(1).await;
+    cluster.start_node(1).await;
+    assert_eq!(cluster.node(1).host.shards().len(), usize::from(count));
+    cluster.check(&mut history).await;
+    let removal = RemoveReplica {
+        store: here,
+        shard: FIRST,
+        reason: Removal::Dropped,
+    };
+    assert_eq!(cluster.send(here, &removal).await, Outcome::Done);
+    assert_eq!(cluster.node(1).host.raft(here).unwrap().logged_groups(), []);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -134,6 +134,15 @@ impl Cluster {
         }
     }
 
+    /// Restarts the running nodes gracefully, so that one which is away can catch up only by a snapshot.
+    pub async fn truncate_logs(&self, history: &mut History) {
+        self.insert(600, history).await;
+        for node in self.nodes().into_keys() {
+            self.stop(node).await;
+            self.start_node(node).await;
+        }
+    }
+
     pub fn keep_writing(self: &Arc<Self>, seed: u64, mut history: History) -> Writer {
         let (stop, mut stopped) = oneshot::channel();
         let cluster = self.clone();
