@@ -52,6 +52,12 @@ pub(crate) async fn beat(
                 node.snapshots.advance(reply.next);
                 node.advance_horizon(reply.horizon);
                 node.take_in(reply.news);
+                let routes = node.view.routes.load_full();
+                for hint in reply.hints {
+                    routes
+                        .get(hint.shard)
+                        .inspect(|route| route.take_hint(hint));
+                }
                 if reply.wants_complete_report {
                     scope = ReportScope::All;
                     continue;

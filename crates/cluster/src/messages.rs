@@ -75,6 +75,15 @@ pub(crate) struct HeartbeatReply {
     pub next: CommitTs,
     pub wants_complete_report: bool,
     pub news: News,
+    pub hints: Vec<Hint>,
+}
+
+/// A shard's leader and size, which are not logged. One that is lost costs at most a redirect.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Hint {
+    pub shard: ShardId,
+    pub leader: StoreId,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

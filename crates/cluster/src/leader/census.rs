@@ -1,5 +1,6 @@
 //! What the nodes have reported to this leader.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use albireo_shard::host::{DiskHealth, DiskReport, ReplicaReport};
@@ -10,20 +11,28 @@ use tokio::time::Instant;
 
 use super::Leader;
 use crate::group::{Change, State};
-use crate::messages::{Heartbeat, HeartbeatReply};
+use crate::messages::{Heartbeat, HeartbeatReply, Hint};
 use crate::routes::Route;
 use crate::settings::PlacementSettings;
+
+/// A node that has missed more hints than this finds the leaders by redirects.
+const HINTS_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Census {
     /// Those whose every replica is known.
     pub nodes: HashMap<NodeId, NodeCensus>,
     pub shards: HashMap<ShardId, ShardCensus>,
+    hints: VecDeque<Hint>,
+    /// In the whole term.
+    hint_count: usize,
 }
 
 pub(super) struct NodeCensus {
     /// The run and the sequence of the last heartbeat that was taken in.
     position: (u64, u64),
+    /// The count of hints when it was last sent them.
+    hints_sent: usize,
     /// Since when it has been in touch without a break.
     pub steady_since: Instant,
     pub disks: Vec<DiskReport>,
@@ -108,6 +117,7 @@ impl Census {
             steady_since: known
                 .filter(|_| is_same_run)
                 .map_or(now, |known| known.steady_since),
+            hints_sent: known.map_or(0, |known| known.hints_sent),
             disks: report.disks,
             directories: heartbeat.directories,
             master_replicas: heartbeat.master_replicas,
@@ -130,9 +140,27 @@ impl Census {
                 hot_since: None,
                 quiet_since: None,
             });
+            let hint = hint_of(&replica).filter(|hint| {
+                shard
+                    .leader()
+                    .is_none_or(|known| known.store != hint.leader || known.bytes != hint.bytes)
+            });
+            self.hints.extend(hint);
+            self.hint_count += usize::from(hint.is_some());
             shard.note(replica, settings, now);
         }
+        self.hints
+            .drain(..self.hints.len().saturating_sub(HINTS_KEPT));
         is_news
+    }
+
+    fn unsent_hints(&mut self, node: NodeId) -> Vec<Hint> {
+        let Some(known) = self.nodes.get_mut(&node) else {
+            return Vec::new();
+        };
+        let unsent = self.hint_count - std::mem::replace(&mut known.hints_sent, self.hint_count);
+        let first = self.hints.len().saturating_sub(unsent);
+        self.hints.range(first..).copied().collect()
     }
 
     pub fn forget_replicas(&mut self, node: NodeId) {
@@ -149,6 +177,14 @@ impl Census {
     }
 }
 
+fn hint_of(replica: &ReplicaReport) -> Option<Hint> {
+    replica.is_leader.then_some(Hint {
+        shard: replica.descriptor.id,
+        leader: replica.store,
+        bytes: replica.bytes,
+    })
+}
+
 /// The routes that are newer than the state's. What a replica has applied is committed, so a
 /// follower's word is as good as the leader's.
 fn new_routes(state: &State, replicas: &[ReplicaReport]) -> Vec<Arc<Route>> {
@@ -161,19 +197,16 @@ fn new_routes(state: &State, replicas: &[ReplicaReport]) -> Vec<Arc<Route>> {
             (is_settled && state.routes.is_news(descriptor, members.index)).then(|| {
                 let (voters, learners) = (members.voters.clone(), members.learners.clone());
                 let route = Route::new(descriptor.clone(), voters, learners, members.index);
-                route.set_bytes(replica.bytes);
                 replica.leader.inspect(|&leader| route.set_leader(leader));
                 Arc::new(route)
             });
-        routes.extend(new_route);
-        if let Some(route) = state
-            .routes
-            .get(descriptor.id)
-            .filter(|_| replica.is_leader)
-        {
-            route.set_leader(replica.store);
-            route.set_bytes(replica.bytes);
+        if let Some(hint) = hint_of(replica) {
+            let known = state.routes.get(descriptor.id);
+            for route in new_route.iter().chain(known) {
+                route.take_hint(hint);
+            }
         }
+        routes.extend(new_route);
     }
     routes
 }
@@ -199,7 +232,9 @@ impl Leader {
         for change in &changes {
             self.commit(change).await?;
         }
+        let hints = self.census.lock().unsent_hints(node);
         Ok(HeartbeatReply {
+            hints,
             horizon: self.horizon(),
             next: self.timestamps.next(),
             wants_complete_report: matches!(verdict, Verdict::Gap),

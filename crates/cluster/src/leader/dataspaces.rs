@@ -13,12 +13,18 @@ use super::Leader;
 use super::strays::new_replica;
 use crate::dataspace::{DataspaceInfo, DataspaceSpec, check_replicas};
 use crate::group::Change;
-use crate::placement::{Fleet, Stores};
+use crate::placement::{Condition, Fleet, Stores};
 use crate::routes::Route;
 use crate::timestamps::Demand;
 
 /// How long the caller is kept waiting for the first leaders. The shards get them in any case.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How long the first orders may take before the search for missing replicas repeats them.
+const FOUNDING_PATIENCE: Duration = Duration::from_millis(250);
+
+/// A node that has been silent for this long is not counted on to lead a new shard.
+const DOUBTFUL_AFTER: Duration = Duration::from_millis(300);
 
 impl Leader {
     pub(super) async fn create_dataspace(
@@ -37,6 +43,7 @@ impl Leader {
             (replicas, _) => replicas,
         };
         check_replicas(replicas)?;
+        self.until_informed().await;
         let groups = self.choose_founders(ranges.len(), replicas)?;
         let info = DataspaceInfo {
             created: self.issue(Demand::one(false)).await?.first,
@@ -47,7 +54,7 @@ impl Leader {
         };
         let routes = self.first_routes(&info, ranges, groups);
         let shards = routes.iter().map(|route| route.id()).collect_vec();
-        let _claim = self.try_claim(&shards);
+        let claim = self.try_claim(&shards);
 
         let id = info.id;
         let change = Change::CreateDataspace {
@@ -64,7 +71,9 @@ impl Leader {
                 let census = self.census.lock();
                 (shards.iter().all(|&shard| census.leader(shard).is_some())).then_some(())
             };
-            self.until(LEADER_PATIENCE, have_leaders).await;
+            self.until(FOUNDING_PATIENCE, &have_leaders).await;
+            drop(claim);
+            self.until(LEADER_PATIENCE, &have_leaders).await;
         }
         Ok(created().unwrap_or(id))
     }
@@ -81,7 +90,18 @@ impl Leader {
 
     /// What the nodes hold is taken from the last round, so the time does not grow with the cluster's shards.
     fn choose_founders(&self, shards: usize, replicas: u8) -> Result<Vec<Stores>> {
-        let nodes = self.node_pictures(&self.state(), &self.census.lock());
+        let census = self.census.lock();
+        let mut nodes = self.node_pictures(&self.state(), &census);
+        for node in nodes.iter_mut().filter(|node| node.condition.is_live()) {
+            let is_ready = census.nodes.contains_key(&node.id)
+                && self.network().silence(node.id) < DOUBTFUL_AFTER;
+            node.condition = if is_ready {
+                Condition::Steady
+            } else {
+                Condition::Returned
+            };
+        }
+        drop(census);
         let mut work = self.work.lock();
         let fleet = Fleet::renewed(&nodes, work.fleet.take());
         let groups = work

@@ -20,6 +20,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// After a round, the driver pauses for this many times as long as the round took.
 const REST_FACTOR: u32 = 10;
 
+const CENSUS_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Leader {
     pub(super) async fn drive(self: &Arc<Self>) {
         // What was left of a change of members when the last leader fell.
@@ -72,11 +74,20 @@ impl Leader {
     }
 
     /// Whether every node that answers has reported, so that the census can be trusted.
-    pub(super) fn is_informed(&self) -> bool {
+    fn is_informed(&self) -> bool {
         let (state, census) = (self.state(), self.census.lock());
         state.roster.nodes.keys().all(|&node| {
             census.nodes.contains_key(&node) || !self.condition(&state, &census, node).is_live()
         })
+    }
+
+    /// Early in the term, waits for the first reports.
+    pub(super) async fn until_informed(&self) {
+        let patience = CENSUS_PATIENCE.saturating_sub(self.began.elapsed());
+        if !patience.is_zero() {
+            self.until(patience, || self.is_informed().then_some(()))
+                .await;
+        }
     }
 
     async fn run_round(self: &Arc<Self>) {

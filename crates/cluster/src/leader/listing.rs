@@ -1,7 +1,5 @@
 //! The nodes and shards, for the system views.
 
-use std::time::Duration;
-
 use albireo_shard::host::DiskHealth;
 use albireo_types::{Result, StoreId};
 
@@ -9,15 +7,10 @@ use super::Leader;
 use crate::info::{DiskInfo, NodeInfo, NodeState, ShardInfo};
 use crate::placement::{Activity, Condition, Fleet, Picture, ShardPicture};
 
-/// How long after its term began a leader waits for the first reports.
-const CENSUS_PATIENCE: Duration = Duration::from_secs(2);
-
 impl Leader {
     async fn settled_picture(&self) -> Result<Picture> {
         self.confirm().await?;
-        let patience = CENSUS_PATIENCE.saturating_sub(self.began.elapsed());
-        self.until(patience, || self.is_informed().then_some(()))
-            .await;
+        self.until_informed().await;
         let mut picture = self.picture();
         // A listing shows where replicas are, not where they are going.
         for shard in &mut picture.shards {

@@ -8,9 +8,7 @@ use tokio::time::Instant;
 use super::steering::cannot;
 use super::{Leader, no_such_node};
 use crate::group::{Change, News, NodeRecord};
-use crate::placement::{
-    Activity, Condition, MASTER, MASTER_REPLICAS, Picture, ShardPicture, voters_for,
-};
+use crate::placement::{Activity, Condition, MASTER, Picture, ShardPicture};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -48,7 +46,7 @@ impl Leader {
             None => return is_gone().ok_or_else(|| no_such_node(node)),
             Some(record) if record.is_draining => {}
             Some(_) => {
-                self.check_spare(node, Condition::is_live)?;
+                check_spare(&self.picture(), node, Condition::is_live)?;
                 self.commit(&Change::SetDraining(node, true)).await?;
             }
         }
@@ -66,7 +64,7 @@ impl Leader {
                 Some(stuck) if last_progress.elapsed() > STALL_PATIENCE => {
                     Err(stalled(node, stuck))
                 }
-                Some(_) => self.check_spare(node, |condition| condition != Condition::Dead),
+                Some(_) => check_spare(&picture, node, |condition| condition != Condition::Dead),
                 None => Ok(()),
             };
             if let Err(error) = obstacle {
@@ -75,28 +73,6 @@ impl Leader {
             }
         }
         Ok(())
-    }
-
-    /// Refuses if some group would be left with fewer voters than it has now.
-    fn check_spare(&self, node: NodeId, counts: impl Fn(Condition) -> bool) -> Result<()> {
-        let state = self.state();
-        let nodes = self.node_pictures(&state, &self.census.lock());
-        let others = || {
-            nodes
-                .iter()
-                .filter(|other| other.id != node && !other.is_draining)
-        };
-        let wanted = state.dataspaces.values().map(|info| info.replicas).max();
-        let needed = voters_for(wanted.unwrap_or(MASTER_REPLICAS), others().count() + 1);
-        let available = others().filter(|other| counts(other.condition)).count();
-        if available >= needed {
-            return Ok(());
-        }
-        let error = cannot(format!(
-            "cannot drain node {node}: too few nodes would be left"
-        ));
-        let detail = format!("Live nodes needed for the replicas: {needed}. Left: {available}.");
-        Err(error.with_detail(detail).with_hint("Add a node first."))
     }
 
     /// A draining node that holds nothing any more.
@@ -122,4 +98,26 @@ fn stalled(node: NodeId, stuck: &ShardPicture) -> Error {
         Some(_) => "could not be moved",
     };
     cannot(format!("could not drain node {node}")).with_detail(format!("{name} {reason}."))
+}
+
+/// Refuses if some group would be left with fewer voters than it has now.
+fn check_spare(picture: &Picture, node: NodeId, counts: impl Fn(Condition) -> bool) -> Result<()> {
+    let others = picture
+        .nodes
+        .iter()
+        .filter(|other| other.id != node && !other.is_draining);
+    let available = others.filter(|other| counts(other.condition)).count();
+    let groups = picture.shards.iter().chain([&picture.master]);
+    let needed = groups
+        .map(|group| group.route.replicas.len())
+        .max()
+        .unwrap_or(1);
+    if available >= needed {
+        return Ok(());
+    }
+    let error = cannot(format!(
+        "cannot drain node {node}: too few nodes would be left"
+    ));
+    let detail = format!("Live nodes needed for the replicas: {needed}. Left: {available}.");
+    Err(error.with_detail(detail).with_hint("Add a node first."))
 }

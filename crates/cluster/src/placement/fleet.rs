@@ -16,7 +16,7 @@ const REPLICA_WEIGHT: u64 = 64 << 10;
 
 /// How many voters a group gets in a cluster of `nodes`. Two would stop whenever either is down,
 /// where one stops only with itself, so the second node holds a standby instead.
-pub(crate) fn voters_for(wanted: u8, nodes: usize) -> usize {
+pub(super) fn voters_for(wanted: u8, nodes: usize) -> usize {
     match nodes {
         0..=2 => 1,
         _ => nodes.min(wanted.into()),
@@ -266,7 +266,9 @@ impl Fleet {
                     let store = node.best_store()?;
                     let crowding = zones.iter().filter(|&&zone| zone == node.zone).count();
                     let is_away = voter_count == 1 && node.id != home;
-                    let fitness = (!node.condition.is_live(), is_away, store.is_nearly_full);
+                    let is_unready = voters.is_empty() && node.condition != Condition::Steady;
+                    let is_down = !node.condition.is_live();
+                    let fitness = (is_down, is_away, is_unready, store.is_nearly_full);
                     let share = match voters.is_empty() {
                         true => (leaders, node.leaders),
                         false => (replicas, 0),

@@ -54,13 +54,15 @@ fn fit_voters<'a>(
 fn less_burdened(round: &Round, shard: &ShardPicture, tolerance: u64) -> Option<StoreId> {
     let leader = round.fleet.node(shard.leader?.node())?;
     let voters = fit_voters(round, shard);
-    if shard.load > round.settings.split_load / 8 {
+    let busy = round.settings.split_load / 8;
+    if shard.load > busy {
         let (store, node) = voters.min_by_key(|(_, node)| node.load)?;
         let margin = shard.load / 2 + leader.load / 10;
         (leader.load > node.load + shard.load + margin).then_some(store)
     } else {
         let (store, node) = voters.min_by_key(|(_, node)| node.leaders)?;
-        (leader.leaders > node.leaders + tolerance).then_some(store)
+        // One that is nearly busy stays, or the two rules would take turns with it.
+        (leader.leaders > node.leaders + tolerance && shard.load <= busy / 2).then_some(store)
     }
 }
 

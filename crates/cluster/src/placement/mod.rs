@@ -29,7 +29,7 @@ use albireo_types::{NodeId, ShardId, StoreId};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
-pub(crate) use fleet::{Fleet, voters_for};
+pub(crate) use fleet::Fleet;
 
 use crate::routes::Route;
 use crate::settings::PlacementSettings;

@@ -154,8 +154,11 @@ mod tests {
         }
     }
 
-    /// Each kept shard with its store and whether it is complete, and the first key of each gap.
-    fn choose(candidates: Vec<Candidate>) -> (Vec<(u64, u64, bool)>, Vec<Vec<u8>>) {
+    /// A shard, its store, and whether it is complete.
+    type Kept = (u64, u64, bool);
+
+    /// Those kept, and the first key of each gap.
+    fn choose(candidates: Vec<Candidate>) -> (Vec<Kept>, Vec<Vec<u8>>) {
         let count = candidates.len();
         let choice = Choice::make(&[DataspaceId::DEFAULT].into(), candidates);
         assert_eq!(choice.kept.len() + choice.dropped.len(), count);

@@ -25,6 +25,7 @@ use albireo_types::{DataspaceId, NodeId, ShardId, StoreId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
+use crate::messages::Hint;
 use crate::shared_map::SharedMap;
 
 /// A shard, and the stores that hold it.
@@ -93,13 +94,14 @@ impl Route {
         }
     }
 
-    /// As the master knew it when it last sent this route.
+    /// Of one replica, roughly.
     pub fn bytes(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn set_bytes(&self, bytes: u64) {
-        self.bytes.store(bytes, Ordering::Relaxed);
+    pub(crate) fn take_hint(&self, hint: Hint) {
+        self.set_leader(hint.leader);
+        self.bytes.store(hint.bytes, Ordering::Relaxed);
     }
 
     pub(crate) fn members(&self) -> impl Iterator<Item = StoreId> {
