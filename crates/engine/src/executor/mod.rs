@@ -9,6 +9,7 @@ mod aggregate;
 mod buffer;
 mod insert;
 mod join;
+mod lookahead;
 mod modify;
 mod project;
 mod ranges;

@@ -24,7 +24,7 @@ impl<'a> Executor<'a> {
         let mut writer = TableWriter::new(self.context, table);
         let (mut old, mut new) = (Vec::new(), Vec::new());
         self.lock_while_reading(&node.input, mode);
-        self.run(&node.input, &mut |this| {
+        self.run_locking_ahead(&node.input, &node.target, mode, &mut |this| {
             let Some(key) = this.lock_to_change(&node.target, &node.input, mode, &mut old)? else {
                 return Ok(());
             };
@@ -42,7 +42,7 @@ impl<'a> Executor<'a> {
         let mut old = Vec::new();
         let mode = LockMode::Update;
         self.lock_while_reading(&node.input, mode);
-        self.run(&node.input, &mut |this| {
+        self.run_locking_ahead(&node.input, &node.target, mode, &mut |this| {
             let Some(key) = this.lock_to_change(&node.target, &node.input, mode, &mut old)? else {
                 return Ok(());
             };

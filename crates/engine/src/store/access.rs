@@ -189,6 +189,22 @@ impl Access {
             .ok_or_else(|| Error::internal("a blocking lock was skipped"))
     }
 
+    /// Takes row locks that the caller is about to ask for, in that order.
+    pub fn lock_ahead(
+        &self,
+        view: &ReadView,
+        space: Keyspace,
+        keys: &[&[u8]],
+        mode: LockMode,
+    ) -> Result<()> {
+        self.wait_for_lock(self.transaction().lock_ahead(view, space, keys, mode))
+    }
+
+    pub fn lock_all(&self, view: &ReadView, space: Keyspace, keys: &[&[u8]]) -> Result<()> {
+        let mode = LockMode::Update;
+        self.wait_for_lock(self.transaction().lock_all(view, space, keys, mode))
+    }
+
     pub fn lock_object(&self, oid: Oid, mode: TableLock) -> Result<()> {
         self.wait_for_lock(self.transaction().lock_table(oid.into(), mode))
     }

@@ -1,9 +1,10 @@
 //! Writes rows together with their index entries, and enforces NOT NULL and uniqueness.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use albireo_schema::{Column, Index, Table};
-use albireo_txn::{Change, Entries, Isolation};
+use albireo_txn::{Change, Entries, Isolation, Keyspace};
 use albireo_types::key::{self, KeyOrder};
 use albireo_types::{ColumnId, Error, FormatSettings, Result, SqlState, Type, Value, row, text};
 use itertools::Itertools;
@@ -11,6 +12,8 @@ use itertools::Itertools;
 use super::{decode_row, index_key, index_space, row_key, row_space};
 use crate::session::Context;
 use crate::statistics::{Changes, Knowledge, LoadSample};
+
+const FREED_BATCH_KEYS: usize = 1024;
 
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 4 << 20;
@@ -26,6 +29,8 @@ pub(crate) struct TableWriter<'a> {
     rows: Entries,
     /// For each secondary index, the entries of `rows` in the same order.
     entries: Vec<Entries>,
+    /// Keys of unique indexes that were deleted and are not locked yet.
+    freed: BTreeMap<Keyspace, Entries>,
     batch_bytes: usize,
     flushed_rows: u64,
     /// Set when an inserted row turns out to be a duplicate.
@@ -51,6 +56,7 @@ impl<'a> TableWriter<'a> {
             table,
             rows: Entries::default(),
             entries: vec![Entries::default(); table.secondary_indexes().len()],
+            freed: BTreeMap::new(),
             batch_bytes: 0,
             flushed_rows: 0,
             duplicate: None,
@@ -189,6 +195,7 @@ impl<'a> TableWriter<'a> {
 
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
+        self.lock_freed()?;
         let (sample, changes) = (
             std::mem::take(&mut self.sample),
             std::mem::take(&mut self.changes),
@@ -295,14 +302,30 @@ impl<'a> TableWriter<'a> {
     }
 
     fn delete_entry(&mut self, index: &Index, row_key: &[u8], old: &[Value]) -> Result<()> {
-        let Context { access, view, .. } = self.context;
+        let access = &self.context.access;
         let space = index_space(self.table, index);
         index_key(self.table, index, old, row_key, &mut self.scratch);
+        access.delete(space, &self.scratch)?;
         if index.is_unique() {
-            // Whoever inserts this key next must wait to learn whether it was really freed.
-            access.lock(view, space, &self.scratch)?;
+            let freed = self.freed.entry(space).or_default();
+            freed.push(&self.scratch, &[]);
+            if freed.len() >= FREED_BATCH_KEYS {
+                self.lock_freed()?;
+            }
         }
-        access.delete(space, &self.scratch)
+        Ok(())
+    }
+
+    /// Whoever inserts a freed unique key must wait to learn whether it was really freed. Until this
+    /// locks it they find it taken, and nobody else can free it, since its row is locked.
+    fn lock_freed(&mut self) -> Result<()> {
+        let Context { access, view, .. } = self.context;
+        for (space, freed) in std::mem::take(&mut self.freed) {
+            let mut keys: Vec<&[u8]> = freed.keys().collect();
+            keys.sort_unstable();
+            access.lock_all(view, space, &keys)?;
+        }
+        Ok(())
     }
 
     /// Takes ids in blocks that grow with the statement, so that a single row wastes none.
