@@ -59,6 +59,7 @@ pub(crate) struct Host {
     replicas: RwLock<HashMap<GroupId, Arc<Replica>>>,
     /// Held while a group is opened, closed or removed.
     turns: Mutex<HashMap<GroupId, Arc<tokio::sync::Mutex<()>>>>,
+    checkpointing: tokio::sync::Mutex<()>,
     is_stopped: AtomicBool,
     failure: SetOnce<Error>,
 }
@@ -96,6 +97,7 @@ impl RaftHost {
             snapshots_installed: AtomicU64::new(0),
             replicas: RwLock::default(),
             turns: Mutex::default(),
+            checkpointing: tokio::sync::Mutex::default(),
             is_stopped: AtomicBool::new(false),
             failure: SetOnce::new(),
         });
@@ -251,6 +253,8 @@ impl RaftHost {
             let plan = checkpoint::Plan::new(&host);
             host.stop();
             join_all(replicas.iter().map(|replica| replica.ended())).await;
+            // One that was under way may still hold a machine.
+            drop(host.checkpointing.lock().await);
             let purged = match host.failure.get() {
                 Some(error) => Err(error.clone()),
                 None => plan.finish_stopped().await,
@@ -348,6 +352,7 @@ impl Host {
         let checkpoints = async {
             loop {
                 signals.checkpoint_due.notified().await;
+                let _checkpointing = self.checkpointing.lock().await;
                 if let Err(error) = checkpoint::Plan::new(&self).finish().await {
                     return error;
                 }

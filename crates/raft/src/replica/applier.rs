@@ -90,7 +90,9 @@ impl Applier {
     fn set_members(&mut self, membership: StoredMembership) {
         self.members = Members::from(&membership);
         self.applied.last_membership = membership;
-        self.replica.0.members.send_replace(self.members.clone());
+        let replica = &self.replica.0;
+        replica.role.lock().was_voter = self.members.has_vote(replica.store);
+        replica.members.send_replace(self.members.clone());
     }
 
     fn publish_progress(&self) {

@@ -190,6 +190,7 @@ impl Replica {
             }
             self.set_stage(&mut role, Stage::HandingOver);
         }
+        self.publish();
         let is_drained = || {
             let is_idle = self.proposals.lock().is_empty();
             is_idle && self.has_matched(term, to, self.last_index()) || !self.leads_in(term)

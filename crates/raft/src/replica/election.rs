@@ -100,8 +100,7 @@ impl Election {
 impl Replica {
     fn may_stand(&self, role: &Role) -> bool {
         // A voter whose removal is not known to be committed may have the only log that can win.
-        let is_voter =
-            role.members.has_vote(self.store) || self.members.borrow().has_vote(self.store);
+        let is_voter = role.members.has_vote(self.store) || role.was_voter;
         !self.is_stopped() && !role.has_leader() && is_voter && self.log.is_whole()
     }
 

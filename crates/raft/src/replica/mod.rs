@@ -1,6 +1,6 @@
 //! One store's replica of one group: an openraft instance, and what we add to it.
 //!
-//! Locks are taken in this order: the role, the proposals, the log's index or a peer.
+//! Locks are taken in this order: the leadership, the role, the proposals, the log's index or a peer.
 
 mod applier;
 mod changes;
@@ -41,7 +41,7 @@ pub(crate) struct Replica {
     /// Tells of a new vote, member or pledge, of a purge that is due, and of the end.
     pub changed: Notify,
     /// Held while a snapshot comes in.
-    pub receiving: Arc<tokio::sync::Mutex<()>>,
+    pub receiving: tokio::sync::Mutex<()>,
     this: Weak<Replica>,
     raft: OnceLock<Raft>,
     /// Let go at the end, since a machine may hold its group.
@@ -50,7 +50,7 @@ pub(crate) struct Replica {
     lease: Lease,
     proposals: Mutex<Proposals>,
     /// Held during a change of members or leader.
-    changing: Arc<tokio::sync::Mutex<()>>,
+    changing: tokio::sync::Mutex<()>,
     applied: AtomicU64,
     /// Tells that entries were applied or acknowledged, and of the end.
     progressed: Notify,
@@ -83,13 +83,13 @@ impl Replica {
             leadership: watch::Sender::default(),
             members: watch::Sender::default(),
             changed: Notify::new(),
-            receiving: Arc::default(),
+            receiving: tokio::sync::Mutex::default(),
             this: this.clone(),
             raft: OnceLock::new(),
             machine: Mutex::new(Some(machine.clone())),
             lease: Lease::default(),
             proposals: Mutex::default(),
-            changing: Arc::default(),
+            changing: tokio::sync::Mutex::default(),
             applied: AtomicU64::new(0),
             progressed: Notify::new(),
             purge_target: AtomicU64::new(0),
@@ -107,7 +107,7 @@ impl Replica {
             Error::new(SqlState::IO_ERROR, format!("could not start {id}: {error}"))
         })?;
         replica.raft.get_or_init(|| raft);
-        replica.publish(&replica.role.lock());
+        replica.publish();
         Ok(replica)
     }
 
@@ -170,12 +170,11 @@ impl Replica {
         }
         let abandoned = self.end_leading(&mut role);
         role.release_peers();
-        self.publish(&role);
         drop(role);
+        self.announce();
         drop(abandoned);
         let machine = self.machine.lock().take();
         drop(machine);
-        self.changed.notify_waiters();
         self.progressed.notify_waiters();
         self.spawn(|replica| async move { replica.ended().await });
     }
@@ -185,6 +184,7 @@ impl Replica {
         // It fails only to say that the core had crashed, which `report_end` has passed on.
         let _ = self.raft().shutdown().await;
         self.applier_ended.wait().await;
+        drop(self.receiving.lock().await);
     }
 
     /// Called as openraft's core or applier goes away. Unless it was asked to, it met an error.

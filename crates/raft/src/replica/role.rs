@@ -30,6 +30,8 @@ pub(super) struct Role {
     pub ended_term: u64,
     /// By the end of the log.
     pub members: Members,
+    /// By the members that were last applied.
+    pub was_voter: bool,
     /// The members besides this replica.
     pub others: Vec<Member>,
     pub leading: Option<Leading>,
@@ -101,6 +103,7 @@ impl Role {
             vote,
             ended_term: 0,
             members: Members::default(),
+            was_voter: false,
             others: Vec::new(),
             leading: None,
             leader: None,
@@ -195,14 +198,17 @@ impl Role {
 }
 
 impl Replica {
-    pub(super) fn publish(&self, role: &Role) {
-        let leadership = Leadership {
-            term: role.term(),
-            leader: role.elected().filter(|_| role.has_leader()),
-            is_serving: role.stage() == Some(Stage::Serving),
-        };
-        self.leadership
-            .send_if_modified(|published| std::mem::replace(published, leadership) != leadership);
+    /// The role must be unlocked: whoever borrows the leadership may be waiting for it.
+    pub(super) fn publish(&self) {
+        self.leadership.send_if_modified(|published| {
+            let role = self.role.lock();
+            let leadership = Leadership {
+                term: role.term(),
+                leader: role.elected().filter(|_| role.has_leader()),
+                is_serving: role.stage() == Some(Stage::Serving),
+            };
+            std::mem::replace(published, leadership) != leadership
+        });
     }
 
     pub(super) fn adopt_vote(&self, vote: Vote) {
@@ -226,8 +232,8 @@ impl Replica {
             leader => role.leader = leader.map(|leader| self.host.transport.peer(leader.node())),
         }
         role.election.note_vote(vote);
-        self.announce(&role);
         drop(role);
+        self.announce();
         drop(abandoned);
     }
 
@@ -237,12 +243,13 @@ impl Replica {
             role.set_members(&self.host, self.log.members());
             // The lease rested on a quorum of the former voters.
             self.lease.expire();
-            self.announce(&role);
+            drop(role);
+            self.announce();
         }
     }
 
-    fn announce(&self, role: &Role) {
-        self.publish(role);
+    pub(super) fn announce(&self) {
+        self.publish();
         self.changed.notify_waiters();
         self.host.stirred.notify_one();
     }
@@ -252,7 +259,8 @@ impl Replica {
         let mut role = self.role.lock();
         if role.term() == term && role.stage() == Some(Stage::Elected) {
             self.set_stage(&mut role, Stage::Serving);
-            self.host.stirred.notify_one();
+            drop(role);
+            self.announce();
         }
     }
 
@@ -263,7 +271,6 @@ impl Replica {
             let serving = (stage == Stage::Serving).then_some(term);
             self.lease.serve(serving);
             self.proposals.lock().accept(serving);
-            self.publish(role);
         }
     }
 
@@ -289,8 +296,8 @@ impl Replica {
             None
         };
         role.ended_term = term;
-        self.announce(&role);
         drop(role);
+        self.announce();
         drop(abandoned);
     }
 
@@ -313,9 +320,10 @@ impl Replica {
             return;
         }
         if role.leading.is_none() {
-            self.publish(&role);
             self.check_leader(&mut role, round);
             self.consider_election(&mut role, round);
+            drop(role);
+            self.publish();
         } else if role.members.is_quorum(|store| role.is_up(store)) {
             self.look_after_followers(&mut role, round);
         } else {
