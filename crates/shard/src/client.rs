@@ -182,8 +182,9 @@ impl Service {
     pub fn serve<R: ShardRequest>(&self) {
         let (host, tickets) = (self.host.clone(), self.tickets.clone());
         self.network.serve(move |from, addressed: Addressed<R>| {
-            let is_first =
-                (addressed.ticket).is_none_or(|ticket| tickets.lock().punch(from, ticket));
+            let is_first = addressed
+                .ticket
+                .is_none_or(|ticket| tickets.lock().punch(from, ticket));
             let host = host.clone();
             async move {
                 Ok(match is_first {

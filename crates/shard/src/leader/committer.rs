@@ -45,10 +45,14 @@ impl Entry {
         Command::Transactions {
             resolutions: self.decided.iter().map(resolution).collect(),
             at: self.at,
-            commits: (parts().filter(|part| !part.is_two_phase()))
+            commits: parts()
+                .filter(|part| !part.is_two_phase())
                 .map(|part| part.as_committed())
                 .collect(),
-            prepares: (parts().filter(|part| part.is_two_phase()).cloned()).collect(),
+            prepares: parts()
+                .filter(|part| part.is_two_phase())
+                .cloned()
+                .collect(),
         }
     }
 
@@ -89,8 +93,9 @@ impl Flights {
             Work::Decided(..) => size_of::<Attempt>(),
         };
         let (mut entry, mut bytes) = (Entry::default(), 0);
-        while let Some(work) =
-            (board.queue).pop_front_if(|work| bytes == 0 || bytes + size(work) <= ENTRY_BYTES)
+        while let Some(work) = board
+            .queue
+            .pop_front_if(|work| bytes == 0 || bytes + size(work) <= ENTRY_BYTES)
         {
             bytes += size(&work);
             match work {
@@ -145,15 +150,16 @@ impl Tenure {
         entry.admitted.iter().for_each(|flight| flight.wake());
 
         let tenure = self.clone();
-        (self.group).propose_with(self.term, command, move |outcome| match outcome {
-            Ok(_) => tenure.land(&entry),
-            Err(error) => {
-                if let ProposeError::NotLogged(_) = error {
-                    tenure.fail(&entry.admitted, Redirect::NotLeader(None).into());
+        self.group
+            .propose_with(self.term, command, move |outcome| match outcome {
+                Ok(_) => tenure.land(&entry),
+                Err(error) => {
+                    if let ProposeError::NotLogged(_) = error {
+                        tenure.fail(&entry.admitted, Redirect::NotLeader(None).into());
+                    }
+                    tenure.end();
                 }
-                tenure.end();
-            }
-        });
+            });
         Ok(())
     }
 
@@ -231,7 +237,9 @@ impl Tenure {
             });
         }
         self.flights.clear_ended(&mut board);
-        (self.flights.resolving).fetch_sub(decided.len(), Ordering::SeqCst);
+        self.flights
+            .resolving
+            .fetch_sub(decided.len(), Ordering::SeqCst);
         drop(board);
         decided.iter().for_each(|(flight, _)| flight.wake());
     }
@@ -251,7 +259,9 @@ impl Tenure {
             Decision::Commit(at) => at,
             Decision::Abort | Decision::Retry => CommitTs::MAX,
         });
-        (board.queue).push_back(Work::Decided(flight.clone(), decision));
+        board
+            .queue
+            .push_back(Work::Decided(flight.clone(), decision));
     }
 
     /// Starts to resolve an attempt, and returns its flight if it has one here.

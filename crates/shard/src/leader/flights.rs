@@ -98,6 +98,11 @@ impl Flight {
         self.progress.lock().stage.clone()
     }
 
+    /// Whether it has been prepared, whatever has become of it since.
+    pub fn is_prepared(&self) -> bool {
+        self.progress.lock().prepared_at.is_some()
+    }
+
     pub(super) fn set_visible_from(&self, at: CommitTs) {
         self.visible_from.store(at.0, Ordering::SeqCst);
     }
@@ -151,7 +156,8 @@ impl Flight {
 
     /// Waits until whatever is admitted next follows its resolution in the log.
     pub async fn decided(&self) -> Answer<()> {
-        (self.wait(|stage| matches!(stage, Stage::Resolving(_)))).await
+        self.wait(|stage| matches!(stage, Stage::Resolving(_)))
+            .await
     }
 
     /// The answer to its own request: the commit or prepare timestamp.
@@ -190,7 +196,9 @@ pub(super) struct Board {
 
 impl Board {
     pub fn find(&self, transaction: TransactionId) -> Option<&Arc<Flight>> {
-        (self.flights.iter()).find(|flight| flight.part.attempt.transaction == transaction)
+        self.flights
+            .iter()
+            .find(|flight| flight.part.attempt.transaction == transaction)
     }
 }
 
@@ -209,7 +217,9 @@ pub(crate) type Selection = SmallVec<[Arc<Flight>; 2]>;
 
 impl Flights {
     pub(super) fn new(ledger: &Ledger) -> Flights {
-        let flights: Vec<_> = (ledger.prepared.values())
+        let flights: Vec<_> = ledger
+            .prepared
+            .values()
             .map(|(part, at)| Flight::starting(part.clone(), false, false, Some(*at)))
             .collect();
         Flights {
@@ -263,7 +273,9 @@ impl Flights {
 
     /// Takes the flights that have ended off the board.
     pub(super) fn clear_ended(&self, board: &mut Board) {
-        (board.flights).retain(|flight| !matches!(flight.progress.lock().stage, Stage::Ended(_)));
+        board
+            .flights
+            .retain(|flight| !matches!(flight.progress.lock().stage, Stage::Ended(_)));
         self.count.store(board.flights.len(), Ordering::SeqCst);
     }
 
@@ -383,7 +395,8 @@ impl Flights {
             return Ok(Some(rival.clone()));
         }
 
-        (board.watches)
+        board
+            .watches
             .retain(|watch| watch.upgrade().is_some_and(|watch| watch.survives(changes)));
         board.flights.push(flight.clone());
         board.queue.push_back(Work::Admitted(flight.clone()));

@@ -179,7 +179,8 @@ impl Tenure {
 
     /// Puts an entry in the log ahead of whatever follows the tenure.
     pub(crate) fn propose(&self, entry: bytes::Bytes) -> Answer<Proposal> {
-        (self.flights).while_open(|| self.group.propose(self.term, entry))
+        self.flights
+            .while_open(|| self.group.propose(self.term, entry))
     }
 
     /// Logs a command that does no harm if it is repeated, and waits until it is applied.

@@ -58,7 +58,9 @@ impl Tenure {
         let is_undecided = |flight: &Flight| {
             flight.part.is_two_phase() && !matches!(flight.stage(), Stage::Resolving(_))
         };
-        (self.flights.select(is_undecided).iter())
+        self.flights
+            .select(is_undecided)
+            .iter()
             .map(|flight| Unresolved {
                 attempt: flight.part.attempt,
                 participants: flight.part.participants.clone(),
@@ -92,7 +94,9 @@ impl Tenure {
             return None;
         }
         // In this order: a flight that is gone has put its partners in the ledger.
-        let forgotten = (marks.closed).min(self.oldest_floor().unwrap_or(CommitTs::MAX));
+        let forgotten = marks
+            .closed
+            .min(self.oldest_floor().unwrap_or(CommitTs::MAX));
         let partners = self.machine.ledger().partners.keys().cloned().collect();
         (horizon > marks.closed || forgotten > marks.forgotten).then_some(Sweep {
             closed: horizon,
@@ -108,7 +112,9 @@ impl Tenure {
         {
             let mut board = self.flights.board()?;
             board.closed_below = board.closed_below.max(closed);
-            (board.refusals).retain(|_, refused| refused.floor >= forgotten);
+            board
+                .refusals
+                .retain(|_, refused| refused.floor >= forgotten);
         }
         failpoint::pass("sweep.before_forget");
         self.log(Command::Forget { closed, forgotten }).await

@@ -44,7 +44,10 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(super) fn is_written_by(&self, changes: &Changes) -> bool {
-        (self.reader.reads.as_ref()).is_some_and(|(_, spans)| changes.may_write_spans(spans))
+        self.reader
+            .reads
+            .as_ref()
+            .is_some_and(|(_, spans)| changes.may_write_spans(spans))
     }
 
     /// Tells the watch that `changes` are admitted.

@@ -34,7 +34,10 @@ impl Watchlist {
             tenure.is_listed.store(false, Ordering::SeqCst);
             !tenure.locks.is_empty() && !tenure.is_listed.swap(true, Ordering::SeqCst)
         };
-        (self.0.tenures.lock()).retain(|weak| weak.upgrade().is_some_and(is_active));
+        self.0
+            .tenures
+            .lock()
+            .retain(|weak| weak.upgrade().is_some_and(is_active));
         while self.0.tenures.lock().is_empty() {
             self.0.grew.notified().await;
         }

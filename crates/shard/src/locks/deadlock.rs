@@ -57,7 +57,8 @@ pub(super) fn resolve(state: &mut State, transaction: TransactionId, wait: u64) 
     }
     while let Some(cycle) = find_cycle(state, transaction, wait) {
         let is_held_back = |&(member, wait): &(TransactionId, u64)| {
-            (state.place(member, wait))
+            state
+                .place(member, wait)
                 .is_some_and(|(_, lock, position)| blockers(lock, position).next().is_none())
         };
         match cycle.into_iter().find(is_held_back) {
@@ -94,10 +95,19 @@ pub(super) fn waits(state: &State) -> Vec<Wait> {
 /// A newcomer is last in its queue unless it holds that lock, so others can only be waiting for what it holds.
 fn may_be_awaited(state: &State, transaction: TransactionId) -> bool {
     state.holders.get(&transaction).is_some_and(|holder| {
-        let has_queue = |id| (state.locks.get(id)).is_some_and(|lock| !lock.queue.is_empty());
+        let has_queue = |id| {
+            state
+                .locks
+                .get(id)
+                .is_some_and(|lock| !lock.queue.is_empty())
+        };
         holder.waits.len() > 1
             || holder.grants.len() + holder.moved.len() > FEW_LOCKS
-            || (holder.grants.iter().chain(&holder.moved)).any(|grant| has_queue(&grant.id))
+            || holder
+                .grants
+                .iter()
+                .chain(&holder.moved)
+                .any(|grant| has_queue(&grant.id))
     })
 }
 
@@ -110,7 +120,10 @@ fn blockers(lock: &Lock, position: usize) -> impl Iterator<Item = TransactionId>
 fn awaited(lock: &Lock, position: usize) -> Vec<TransactionId> {
     let waiter = &lock.queue[position];
     let mut awaited = Vec::new();
-    let is_holder = (lock.holders.iter()).any(|(holder, _)| *holder == waiter.transaction);
+    let is_holder = lock
+        .holders
+        .iter()
+        .any(|(holder, _)| *holder == waiter.transaction);
     let passed = if is_holder { 0 } else { position };
     for ahead in lock.rivals(waiter.transaction, waiter.mode, passed) {
         awaited.push(ahead.transaction);
@@ -138,7 +151,11 @@ fn find_cycle(
                 return Some(std::iter::successors(Some((waiter, wait)), earlier).collect());
             }
             reached_by.entry(next).or_insert_with(|| {
-                let waits = (state.holders.get(&next).into_iter()).flat_map(|holder| &holder.waits);
+                let waits = state
+                    .holders
+                    .get(&next)
+                    .into_iter()
+                    .flat_map(|holder| &holder.waits);
                 unexplored.extend(waits.map(|&(wait, _)| (next, wait)));
                 (waiter, wait)
             });

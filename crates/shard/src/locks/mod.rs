@@ -100,6 +100,25 @@ impl Locks {
         .await
     }
 
+    /// The other transactions whose locks keep one from locking a row.
+    pub fn blockers(
+        &self,
+        transaction: TransactionId,
+        (space, key): (Keyspace, &[u8]),
+        mode: LockMode,
+    ) -> Vec<TransactionId> {
+        let state = self.state.lock();
+        let lock = state.locks.get(&LockId::row(space, key));
+        let ranges = state
+            .ranges
+            .iter()
+            .filter(|range| range.transaction != transaction && range.contains(space.storage, key));
+        lock.into_iter()
+            .flat_map(|lock| lock.blockers(transaction, mode))
+            .chain(ranges.map(|range| range.transaction))
+            .collect()
+    }
+
     pub async fn lock_table(&self, who: Holding, table: Lockable, lock: TableLock) -> Answer<()> {
         self.acquire(who, true, |state| {
             state.try_table(who.transaction, table, lock)
@@ -133,7 +152,8 @@ impl Locks {
                     continue;
                 }
             }
-            (self.lock_row(who, (space, keys.key(next)), LockMode::Update, true)).await?;
+            self.lock_row(who, (space, keys.key(next)), LockMode::Update, true)
+                .await?;
             next += 1;
         }
         Ok(())
@@ -213,14 +233,19 @@ impl Locks {
         let written = record::written_ids(changes);
         let mut state = self.state.lock();
         let holder = match serial {
-            Some(serial) => (state.holder(Holding {
-                transaction,
-                serial,
-            }))
-            .map_err(|_| Rejection::HoldLost)?,
+            Some(serial) => state
+                .holder(Holding {
+                    transaction,
+                    serial,
+                })
+                .map_err(|_| Rejection::HoldLost)?,
             None => state.holder_or_new(transaction),
         };
-        if (changes.load.as_ref()).is_some_and(|load| !holder.loads.contains(&load.id)) {
+        if changes
+            .load
+            .as_ref()
+            .is_some_and(|load| !holder.loads.contains(&load.id))
+        {
             return Err(Rejection::HoldLost);
         }
         if holder.is_committing {
@@ -270,7 +295,9 @@ impl Locks {
     /// The transactions that have had a hold for at least `age`.
     pub fn holders(&self, age: Duration) -> Vec<TransactionId> {
         let state = self.state.lock();
-        (state.holders.iter())
+        state
+            .holders
+            .iter()
             .filter(|(_, holder)| holder.began.elapsed() >= age)
             .map(|(transaction, _)| *transaction)
             .collect()
@@ -300,7 +327,12 @@ impl Locks {
         self.state.lock().move_door(Door::Open, Door::Closing)
     }
 
-    /// Stages no more chunks, unless that would undo much work: a load, or DDL, whose locks cannot be taken again.
+    /// Whether the loss of its holds would undo much work: a load, or DDL, whose locks can seldom be taken again.
+    pub fn has_costly_hold(&self) -> bool {
+        self.state.lock().has_costly_hold()
+    }
+
+    /// Stages no more chunks. Returns false if it has a costly hold.
     pub fn seal(&self) -> bool {
         let mut state = self.state.lock();
         !state.has_costly_hold() && state.move_door(Door::Closing, Door::Sealed)
@@ -328,7 +360,7 @@ struct Waiting<'a> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        (self.locks)
+        self.locks
             .update(|state| state.end_wait(self.transaction, self.wait, Redirect::Busy.into()));
     }
 }

@@ -68,7 +68,9 @@ impl Footprints {
 
     fn overlaps(&self, storage: StorageId, range: &KeyRange) -> bool {
         let (start, end) = prefixes(range);
-        (self.0.iter()).any(|&(other, low, high)| other == storage && low <= end && start <= high)
+        self.0
+            .iter()
+            .any(|&(other, low, high)| other == storage && low <= end && start <= high)
     }
 
     /// Ranges that hold every key of the footprints.
@@ -110,7 +112,11 @@ impl State {
         storage: StorageId,
         key: &[u8],
     ) -> Result<bool, Obstacle> {
-        let around = || (self.ranges.iter()).filter(|lock| lock.contains(storage, key));
+        let around = || {
+            self.ranges
+                .iter()
+                .filter(|lock| lock.contains(storage, key))
+        };
         if around().any(|lock| lock.transaction == transaction && lock.is_granted) {
             return Ok(true);
         }
@@ -128,7 +134,11 @@ impl State {
         waits: bool,
     ) -> Result<(), Obstacle> {
         let is_own = |lock: &RangeLock| lock.transaction == transaction && lock.storage == storage;
-        let granted = || (self.ranges.iter()).filter(|lock| is_own(lock) && lock.is_granted);
+        let granted = || {
+            self.ranges
+                .iter()
+                .filter(|lock| is_own(lock) && lock.is_granted)
+        };
         if granted().any(|lock| covers(&lock.range, range)) {
             return Ok(());
         }
@@ -146,7 +156,9 @@ impl State {
         if let Some(lock) = self.ranges.iter().find(is_in_the_way) {
             return Err(Obstacle(lock.gate, LockMode::KeyShare));
         }
-        let earlier = (self.holders.iter())
+        let earlier = self
+            .holders
+            .iter()
             .find(|(other, holder)| {
                 **other != transaction && holder.footprints.overlaps(storage, &wanted)
             })
@@ -165,7 +177,11 @@ impl State {
         }
         let footprints = &mut self.holder_or_new(transaction).footprints;
         footprints.add(storage, prefixes(&wanted));
-        let widened = || (self.ranges.iter()).position(|lock| Some(lock.gate) == widened);
+        let widened = || {
+            self.ranges
+                .iter()
+                .position(|lock| Some(lock.gate) == widened)
+        };
         match pending.or_else(widened) {
             Some(index) => {
                 let lock = &mut self.ranges[index];

@@ -130,14 +130,20 @@ impl State {
             return LockRecord::default();
         };
         let unwritten = || {
-            (holder.grants.iter().chain(&holder.moved))
+            holder
+                .grants
+                .iter()
+                .chain(&holder.moved)
                 .filter(|grant| !grant.id.is_gate() && written.binary_search(&grant.id).is_err())
                 .map(|grant| (grant.id, grant.mode))
         };
         let mut listed: SmallVec<_> = unwritten().take(MAX_LISTED).collect();
         let is_coarse = has_load
             || listed.len() == MAX_LISTED
-            || (self.ranges.iter()).any(|lock| lock.transaction == transaction);
+            || self
+                .ranges
+                .iter()
+                .any(|lock| lock.transaction == transaction);
         if is_coarse {
             listed = unwritten().filter(|(id, _)| !id.is_row()).collect();
         }

@@ -151,7 +151,7 @@ impl Lock {
         mode: LockMode,
         position: usize,
     ) -> impl Iterator<Item = &Waiter> {
-        (self.queue[..position].iter().rev()).filter(move |waiter| {
+        self.queue[..position].iter().rev().filter(move |waiter| {
             waiter.transaction != transaction && waiter.mode.conflicts_with(mode)
         })
     }
@@ -215,7 +215,8 @@ impl State {
     }
 
     pub fn has_costly_hold(&self) -> bool {
-        (self.holders.values())
+        self.holders
+            .values()
             .any(|holder| !holder.loads.is_empty() || !holder.exclusive.is_empty())
     }
 
@@ -226,7 +227,9 @@ impl State {
 
     pub fn holder(&mut self, who: Holding) -> Answer<&mut Holder> {
         let holder = self.holders.get_mut(&who.transaction);
-        (holder.filter(|holder| holder.serial == who.serial)).ok_or(Redirect::Busy.into())
+        holder
+            .filter(|holder| holder.serial == who.serial)
+            .ok_or(Redirect::Busy.into())
     }
 
     pub fn holder_or_new(&mut self, transaction: TransactionId) -> &mut Holder {
@@ -350,17 +353,22 @@ impl State {
     ) -> Answer<usize> {
         let holder = self.holder(who)?;
         let (step, mut footprints) = (holder.step, std::mem::take(&mut holder.footprints));
-        let mut own = (self.take_bulk_set(who.transaction)).unwrap_or_else(|| BulkSet {
-            transaction: who.transaction,
-            steps: HashMap::new(),
-            last_step: step,
-        });
+        let mut own = self
+            .take_bulk_set(who.transaction)
+            .unwrap_or_else(|| BulkSet {
+                transaction: who.transaction,
+                steps: HashMap::new(),
+                last_step: step,
+            });
         let mut taken = 0;
         for key in keys {
             let id = LockId::row(space, key);
             if self.locks.contains_key(&id)
                 || self.bulk_sets.iter().any(|set| set.steps.contains_key(&id))
-                || (self.ranges.iter()).any(|lock| lock.contains(space.storage, key))
+                || self
+                    .ranges
+                    .iter()
+                    .any(|lock| lock.contains(space.storage, key))
             {
                 break;
             }
@@ -393,7 +401,11 @@ impl State {
         waits.push((wait, id));
         let lock = self.locks.entry(id).or_default();
         // A request joins its own copy, or it would wait for those who wait for that.
-        let copy = || (lock.queue.iter()).position(|waiter| waiter.transaction == transaction);
+        let copy = || {
+            lock.queue
+                .iter()
+                .position(|waiter| waiter.transaction == transaction)
+        };
         let position = match lock.held_by(transaction) {
             Some(_) => 0,
             None if has_other_waits => copy().unwrap_or(lock.queue.len()),
@@ -428,7 +440,8 @@ impl State {
         waits.retain(|(other, _)| *other != wait);
         let mut removed = None;
         self.change(id, |lock| removed = Some(lock.queue.remove(position)));
-        (self.woken).extend(removed.map(|waiter| (waiter.waker, Err(answer))));
+        self.woken
+            .extend(removed.map(|waiter| (waiter.waker, Err(answer))));
     }
 
     fn end_waits(&mut self, transaction: TransactionId) {
@@ -496,7 +509,8 @@ impl State {
             set.steps.retain(|_, taken| *taken < from);
             set.last_step = from.saturating_sub(1);
         }
-        (self.ranges).retain(|lock| lock.transaction != transaction || lock.step < from);
+        self.ranges
+            .retain(|lock| lock.transaction != transaction || lock.step < from);
 
         let holder = self.holder_or_new(transaction);
         (holder.step, holder.undone_until) = (until, until);

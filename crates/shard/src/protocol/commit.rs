@@ -167,7 +167,10 @@ impl Changes {
 
     pub(crate) fn may_write_key(&self, space: Keyspace, key: &[u8]) -> bool {
         self.write_of(space, key).is_some()
-            || (self.load.as_ref()).is_some_and(|load| load.spans.contains(space, key))
+            || self
+                .load
+                .as_ref()
+                .is_some_and(|load| load.spans.contains(space, key))
     }
 
     pub(crate) fn may_write_range(&self, space: Keyspace, range: &KeyRange) -> bool {
@@ -176,7 +179,10 @@ impl Changes {
             index < writes.len() && range.ends_after(writes.key(index))
         };
         self.writes_to(space).is_some_and(is_written)
-            || (self.load.as_ref()).is_some_and(|load| load.spans.overlaps(space, range))
+            || self
+                .load
+                .as_ref()
+                .is_some_and(|load| load.spans.overlaps(space, range))
     }
 
     pub(crate) fn may_write_spans(&self, spans: &Spans) -> bool {
@@ -194,7 +200,10 @@ impl Changes {
             || self
                 .loaded()
                 .any(|(space, range)| other.may_write_range(*space, range))
-            || (other.reads.as_ref()).is_some_and(|(_, spans)| self.may_write_spans(spans))
+            || other
+                .reads
+                .as_ref()
+                .is_some_and(|(_, spans)| self.may_write_spans(spans))
     }
 
     /// At least what its keys, values and ranges take in a log entry.
@@ -204,8 +213,10 @@ impl Changes {
         let ranges = read.chain(self.loaded()).map(|(_, range)| {
             OVERHEAD + range.start.len() + range.end.as_ref().map_or(0, Vec::len)
         });
-        let writes =
-            (self.writes.iter()).map(|(_, writes)| writes.bytes() + writes.len() * OVERHEAD);
+        let writes = self
+            .writes
+            .iter()
+            .map(|(_, writes)| writes.bytes() + writes.len() * OVERHEAD);
         writes.chain(ranges).sum()
     }
 }

@@ -27,7 +27,10 @@ struct Unadmitted<'a> {
 
 impl Drop for Unadmitted<'_> {
     fn drop(&mut self) {
-        let loads = (self.tenure.locks).end_commit(self.transaction, self.keeps_hold);
+        let loads = self
+            .tenure
+            .locks
+            .end_commit(self.transaction, self.keeps_hold);
         self.tenure.discard(loads);
     }
 }
@@ -47,9 +50,13 @@ impl Shard {
         let (attempt, changes) = (request.attempt, &request.changes);
         let tenure = self.serving(|bounds| request.fits(bounds))?;
         end_earlier_attempt(&tenure, attempt).await?;
-        let hold = (request.hold).map(|hold| tenure.holding(attempt.transaction, hold));
+        let hold = request
+            .hold
+            .map(|hold| tenure.holding(attempt.transaction, hold));
         let serial = hold.transpose()?.map(|who| who.serial);
-        let locks = (tenure.locks).begin_commit(attempt.transaction, serial, changes)?;
+        let locks = tenure
+            .locks
+            .begin_commit(attempt.transaction, serial, changes)?;
         tenure.enlist();
         let mut unadmitted = Unadmitted {
             tenure: &tenure,
@@ -81,8 +88,10 @@ impl Shard {
         }
         // A hold ends with its commit, so only a commit that has none can come again.
         if request.hold.is_none() {
-            let outcome =
-                (tenure.machine.records).outcome(part.attempt, &changes.bounds.range.start);
+            let outcome = tenure
+                .machine
+                .records
+                .outcome(part.attempt, &changes.bounds.range.start);
             if outcome.map_err(|error| tenure.fault(error))?.is_some() {
                 return Err(already_running());
             }
@@ -129,7 +138,7 @@ impl Shard {
                 Err(_) => {}
             }
         }
-        let outcome = || (tenure.machine.records).outcome(attempt, &anchor.key);
+        let outcome = || tenure.machine.records.outcome(attempt, &anchor.key);
         if let Some((number, at)) = tenure.vouch_for(outcome()).await? {
             return Ok(match number == attempt.number {
                 true => Status::Committed(at),
@@ -178,7 +187,12 @@ impl Shard {
             writes: Cow::Borrowed(writes),
         };
         let entry = command.encode()?;
-        applied((tenure.locks).stage(who, request.load, || tenure.propose(entry))?).await?;
+        applied(
+            tenure
+                .locks
+                .stage(who, request.load, || tenure.propose(entry))?,
+        )
+        .await?;
         failpoint::pass("stage.after_chunk");
         Ok(())
     }
@@ -191,7 +205,10 @@ impl Shard {
             let mut counters = tenure.counters.lock();
             let first = match counters.get(&counter) {
                 Some(&next) => next,
-                None => (tenure.machine.records.counter(counter))
+                None => tenure
+                    .machine
+                    .records
+                    .counter(counter)
                     .map_err(|error| tenure.fault(error))?,
             };
             let until = first.checked_add(count).ok_or_else(|| {

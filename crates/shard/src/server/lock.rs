@@ -1,17 +1,23 @@
 //! Serves requests for locks.
 
+use std::time::Duration;
+
 use albireo_storage::{Entries, KeyRange, Keyspace, Newest};
 use albireo_types::{CommitTs, Error, SqlState};
+use futures::future::try_join_all;
 
 use super::{Shard, covers, covers_keys, covers_sorted};
 use crate::client::Notice;
-use crate::leader::{Tenure, any_changed};
+use crate::leader::{Flight, Tenure, any_changed};
 use crate::locks::Holding;
 use crate::protocol::{
     Answer, Changes, Claim, Held, Key, Lock, LockMany, LockMode, LockRange, LockReply, LockTable,
     Lockable, LockedRow, Rejection, Release, ReleaseFrom, Relock, Relocked, TableIntent, TableLock,
     WaitPolicy,
 };
+
+/// How long NOWAIT and SKIP LOCKED wait for a holder that is prepared. That is one round trip, unless a node is down.
+const RESOLUTION_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Lost locks are checked this many at a time, to bound the memory that it takes.
 const RELOCKED_KEYS_PER_TURN: usize = 4096;
@@ -91,12 +97,16 @@ impl Shard {
             }
         }
         let waits = request.wait == WaitPolicy::Block;
-        if !(tenure
-            .locks
-            .lock_row(who, (space, key), request.mode, waits))
-        .await?
-        {
-            return unavailable(request.wait).map(|()| LockedRow::Skipped);
+        let lock = || {
+            tenure
+                .locks
+                .lock_row(who, (space, key), request.mode, waits)
+        };
+        if !lock().await? {
+            Box::pin(outwait_prepared(tenure, request)).await?;
+            if !lock().await? {
+                return unavailable(request.wait).map(|()| LockedRow::Skipped);
+            }
         }
         // Writers keep their locks until they are applied or decided, so only this mode can be held beside one.
         if request.mode == LockMode::KeyShare && !request.if_visible {
@@ -150,11 +160,16 @@ impl Shard {
     pub(crate) async fn lock_table(&self, request: &LockTable) -> Answer<Held> {
         let tenure = self.serving(|bounds| covers(bounds, &request.bounds))?;
         let who = tenure.enter(request.owner)?;
-        (tenure.locks.lock_table(who, request.table, request.lock)).await?;
+        tenure
+            .locks
+            .lock_table(who, request.table, request.lock)
+            .await?;
         if let Some(planned_at) = request.planned_at {
             check_fence(&tenure, request.table, planned_at)?;
         }
-        (tenure.held(who, request.planned_at.unwrap_or_default())).await
+        tenure
+            .held(who, request.planned_at.unwrap_or_default())
+            .await
     }
 
     pub(crate) async fn relock(&self, request: &Relock) -> Answer<Held> {
@@ -189,6 +204,23 @@ impl Shard {
     }
 }
 
+/// A client hears that its commit on several shards succeeded before they do, and must not then be told that its locks
+/// are held. So even a request that may not wait gives prepared holders a moment.
+async fn outwait_prepared(tenure: &Tenure, request: &Lock) -> Answer<()> {
+    let row = (request.space, &request.key[..]);
+    let holders = tenure
+        .locks
+        .blockers(request.owner.transaction, row, request.mode);
+    let is_holder = |flight: &Flight| holders.contains(&flight.part.attempt.transaction);
+    let prepared = tenure
+        .flights
+        .select(|flight| is_holder(flight) && flight.is_prepared());
+    let resolved = try_join_all(prepared.iter().map(|flight| flight.ended()));
+    let resolved = tokio::time::timeout(RESOLUTION_PATIENCE, resolved).await;
+    resolved.ok().transpose()?;
+    Ok(())
+}
+
 fn unavailable(wait: WaitPolicy) -> Answer<()> {
     match wait {
         WaitPolicy::Error => {
@@ -203,7 +235,10 @@ async fn declare(tenure: &Tenure, who: Holding, intent: Option<TableIntent>) -> 
         return Ok(());
     };
     let table = Lockable::Rows(table);
-    (tenure.locks.lock_table(who, table, TableLock::Shared)).await?;
+    tenure
+        .locks
+        .lock_table(who, table, TableLock::Shared)
+        .await?;
     check_fence(tenure, table, planned_at)
 }
 

@@ -231,7 +231,9 @@ fn covers(outer: &Bounds, inner: &Bounds) -> bool {
 
 fn covers_range(outer: &KeyRange, inner: &KeyRange) -> bool {
     outer.start <= inner.start
-        && (outer.end.as_ref())
+        && outer
+            .end
+            .as_ref()
             .is_none_or(|outer| inner.end.as_ref().is_some_and(|inner| inner <= outer))
 }
 
@@ -241,7 +243,9 @@ fn covers_keys(bounds: &Bounds, space: Keyspace, range: &KeyRange) -> bool {
         && (space.kind == KeyspaceKind::LocalIndex
             || bounds.range == KeyRange::ALL
             || range.is_empty()
-            || (bounds.slice(space)).is_some_and(|slice| covers_range(&slice, range)))
+            || bounds
+                .slice(space)
+                .is_some_and(|slice| covers_range(&slice, range)))
 }
 
 /// Whether every key of a sorted list lies within `bounds`.

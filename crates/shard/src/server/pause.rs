@@ -14,6 +14,11 @@ use crate::leader::Tenure;
 /// How long transactions that have locks get to commit. On a contended row, all but one of them would fail to relock.
 const GRACE: Duration = Duration::from_millis(100);
 
+/// How long a bulk load or a schema change gets to end. Others go on meanwhile.
+const COSTLY_GRACE: Duration = Duration::from_secs(1);
+
+const COSTLY: &str = "a bulk load or a schema change is under way";
+
 /// How long commits in flight get to end. A prepare may be waiting for a shard that is down.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -48,6 +53,9 @@ impl Shard {
         let tenure = self.tenure().filter(|tenure| tenure.term == term);
         let mut _draining = None;
         if let Some(tenure) = &tenure {
+            if !within(COSTLY_GRACE, || !tenure.locks.has_costly_hold()).await {
+                return Err(busy(COSTLY));
+            }
             if !tenure.locks.stop_admitting() {
                 return Err(busy("it is being paused already"));
             }
@@ -71,13 +79,22 @@ impl Shard {
     }
 }
 
-async fn drain(tenure: &Tenure) -> Result<(), &'static str> {
+/// Whether `holds` comes true in time.
+async fn within(patience: Duration, holds: impl Fn() -> bool) -> bool {
     let began = Instant::now();
-    while !tenure.locks.is_empty() && began.elapsed() < GRACE {
+    while !holds() {
+        if began.elapsed() >= patience {
+            return false;
+        }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
+    true
+}
+
+async fn drain(tenure: &Tenure) -> Result<(), &'static str> {
+    within(GRACE, || tenure.locks.is_empty()).await;
     if !tenure.locks.seal() {
-        return Err("a bulk load or a schema change is under way");
+        return Err(COSTLY);
     }
     tenure.flights.set_draining(true);
     let flights = tenure.flights.select(|_| true);
@@ -88,6 +105,7 @@ async fn drain(tenure: &Tenure) -> Result<(), &'static str> {
         }
         Ok(())
     };
-    (tokio::time::timeout(DRAIN_PATIENCE, all_ended).await)
+    tokio::time::timeout(DRAIN_PATIENCE, all_ended)
+        .await
         .map_err(|_| "a prepared transaction is not resolved")?
 }

@@ -52,7 +52,9 @@ impl Shard {
         tenure.flights.await_applied(at, matters).await?;
         let values = keys.keys().map(|key| self.store().get(space, key, at));
         let values: Result<_> = values.collect();
-        (tenure.vouch_for(self.store().check_readable(at).and(values))).await
+        tenure
+            .vouch_for(self.store().check_readable(at).and(values))
+            .await
     }
 
     pub(crate) async fn scan(&self, request: &Scan) -> Answer<ScanReply> {
@@ -69,18 +71,22 @@ impl Shard {
         tenure.flights.await_applied(at, matters).await?;
 
         let (mut entries, mut is_complete) = (Entries::new(), true);
-        let scanned = (self.store()).scan(space, range, request.reverse, at, |key, version| {
-            if !is_local_index || request.routing.contains(&space.routing_key(key)) {
-                entries.push(key, version.value);
-                is_complete =
-                    entries.len() < request.max_rows && entries.bytes() < SCAN_REPLY_BYTES;
-            }
-            Ok(match is_complete {
-                true => ControlFlow::Continue(()),
-                false => ControlFlow::Break(()),
-            })
-        });
-        (tenure.vouch_for(self.store().check_readable(at).and(scanned))).await?;
+        let scanned = self
+            .store()
+            .scan(space, range, request.reverse, at, |key, version| {
+                if !is_local_index || request.routing.contains(&space.routing_key(key)) {
+                    entries.push(key, version.value);
+                    is_complete =
+                        entries.len() < request.max_rows && entries.bytes() < SCAN_REPLY_BYTES;
+                }
+                Ok(match is_complete {
+                    true => ControlFlow::Continue(()),
+                    false => ControlFlow::Break(()),
+                })
+            });
+        tenure
+            .vouch_for(self.store().check_readable(at).and(scanned))
+            .await?;
         Ok(ScanReply {
             entries,
             is_complete,
@@ -90,7 +96,9 @@ impl Shard {
     pub(crate) async fn read_barrier(&self, request: &ReadBarrier) -> Answer<u64> {
         let tenure = self.serving(|bounds| covers(bounds, &request.bounds))?;
         let matters = |changes: &Changes| {
-            (request.space).is_none_or(|space| changes.may_write_range(space, &KeyRange::ALL))
+            request
+                .space
+                .is_none_or(|space| changes.may_write_range(space, &KeyRange::ALL))
         };
         tenure.flights.await_applied(request.at, matters).await?;
         tenure.vouch_for(Ok(self.group().applied_index())).await

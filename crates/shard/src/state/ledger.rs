@@ -48,6 +48,9 @@ pub(crate) struct Marks {
     pub forgotten: CommitTs,
     /// The highest floor of any outcome or refusal.
     pub last_floor: CommitTs,
+    /// The same, of the outcomes whose anchor may not be the shard's first key. Only a merge or a stale route makes
+    /// one, so a split seldom has any to hand on.
+    pub last_inner_floor: CommitTs,
     /// Stands for all the fences that are gone.
     forgotten_fence: CommitTs,
 }
@@ -91,7 +94,9 @@ impl Records {
     }
 
     fn get<T: DeserializeOwned>(&self, kind: Kind, name: &[u8]) -> Result<Option<T>> {
-        let stored = (self.store).metadata(Metadata::Shards, &self.key(kind, name))?;
+        let stored = self
+            .store
+            .metadata(Metadata::Shards, &self.key(kind, name))?;
         stored.as_deref().map(decode).transpose()
     }
 
@@ -115,9 +120,10 @@ impl Records {
     fn scan(&self, kind: Kind, mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
         let prefix = self.key(kind, &[]);
         let range = KeyRange::prefix(&prefix);
-        (self.store).scan_metadata(Metadata::Shards, &range, |key, value| {
-            visit(&key[prefix.len()..], value).map(ControlFlow::Continue)
-        })
+        self.store
+            .scan_metadata(Metadata::Shards, &range, |key, value| {
+                visit(&key[prefix.len()..], value).map(ControlFlow::Continue)
+            })
     }
 
     fn all<K: DeserializeOwned, V: DeserializeOwned, Map: Default + Extend<(K, V)>>(
@@ -145,6 +151,13 @@ impl Records {
     pub fn outcome(&self, attempt: Attempt, anchor: &[u8]) -> Result<Option<(u32, CommitTs)>> {
         self.get(Kind::Outcome, &outcome_key(attempt, anchor))
     }
+}
+
+/// Which of a shard's outcomes another takes over.
+pub(super) enum Anchors<'a> {
+    All,
+    /// Those in a range that does not hold the shard's first key.
+    Inner(&'a KeyRange),
 }
 
 pub(crate) struct Ledger {
@@ -204,7 +217,10 @@ impl Ledger {
         if let Some(mode) = commit.trace {
             self.marks.trace.leave(mode, at);
         }
-        (commit.fences.iter()).try_for_each(|&table| self.raise_fence(batch, table, at))
+        commit
+            .fences
+            .iter()
+            .try_for_each(|&table| self.raise_fence(batch, table, at))
     }
 
     fn raise_fence(&mut self, batch: &mut Batch, table: Lockable, at: CommitTs) -> Result<()> {
@@ -216,7 +232,8 @@ impl Ledger {
     pub fn prepare(&mut self, batch: &mut Batch, part: Arc<Part>, at: CommitTs) -> Result<()> {
         let transaction = part.attempt.transaction;
         let prepared = (part, at);
-        (self.records).put(batch, Kind::Prepared, &transaction, &prepared)?;
+        self.records
+            .put(batch, Kind::Prepared, &transaction, &prepared)?;
         self.prepared.insert(transaction, prepared);
         Ok(())
     }
@@ -233,7 +250,8 @@ impl Ledger {
 
     pub fn add_partners(&mut self, batch: &mut Batch, part: &Part) -> Result<()> {
         let floor = CommitTs(part.attempt.floor.0 | PARTNER_ROUNDING);
-        (part.participants.iter())
+        part.participants
+            .iter()
             .filter(|anchor| !anchor.is_in(&part.changes.bounds))
             .try_for_each(|anchor| self.raise_partner(batch, anchor, floor))
     }
@@ -249,7 +267,8 @@ impl Ledger {
     pub fn refuse(&mut self, batch: &mut Batch, attempt: Attempt) -> Result<()> {
         let refused = self.refusals.entry(attempt.transaction).or_insert(attempt);
         refused.number = refused.number.max(attempt.number);
-        (self.records).put(batch, Kind::Refusal, &attempt.transaction, refused)?;
+        self.records
+            .put(batch, Kind::Refusal, &attempt.transaction, refused)?;
         self.marks.last_floor = self.marks.last_floor.max(attempt.floor);
         self.save_marks(batch)
     }
@@ -264,6 +283,9 @@ impl Ledger {
         marks.closed = marks.closed.max(closed);
         if forgotten > marks.forgotten {
             marks.forgotten = forgotten;
+            if marks.last_inner_floor < forgotten {
+                marks.last_inner_floor = CommitTs::MIN;
+            }
             let end = records.key(Kind::Outcome, &forgotten.0.to_be_bytes());
             let outcomes = KeyRange {
                 start: records.key(Kind::Outcome, &[]).into_vec(),
@@ -271,7 +293,10 @@ impl Ledger {
             };
             batch.delete_metadata_range(Metadata::Shards, &outcomes);
         }
-        for (name, _) in (self.refusals).extract_if(|_, attempt| attempt.floor < forgotten) {
+        for (name, _) in self
+            .refusals
+            .extract_if(|_, attempt| attempt.floor < forgotten)
+        {
             records.delete(batch, Kind::Refusal, &name)?;
         }
         for (name, _) in self.partners.extract_if(.., |_, floor| *floor < forgotten) {
@@ -284,22 +309,31 @@ impl Ledger {
         self.save_marks(batch)
     }
 
-    /// Adds the state of a shard that has nothing prepared, with those outcomes whose anchor `is_wanted`. Counters stay
-    /// behind, since the first shard keeps its id.
-    pub fn inherit(
+    /// Adds the state of a shard that has nothing prepared, with those outcomes whose anchor is among `anchors`.
+    /// Counters stay behind, since the first shard keeps its id.
+    pub(super) fn inherit(
         &mut self,
         batch: &mut Batch,
         source: Records,
-        is_wanted: impl Fn(&[u8]) -> bool,
+        anchors: Anchors,
     ) -> Result<()> {
-        source.scan(Kind::Outcome, |name, value| {
-            if name.get(OUTCOME_ANCHOR_OFFSET..).is_some_and(&is_wanted) {
-                let key = self.records.key(Kind::Outcome, name);
-                batch.put_metadata(Metadata::Shards, &key, value);
-            }
-            Ok(())
-        })?;
         let source = Ledger::load(source)?;
+        let (range, last_inner_floor) = match anchors {
+            Anchors::All => (&KeyRange::ALL, source.marks.last_floor),
+            Anchors::Inner(range) => (range, source.marks.last_inner_floor),
+        };
+        if last_inner_floor > CommitTs::MIN {
+            source.records.scan(Kind::Outcome, |name, value| {
+                if name
+                    .get(OUTCOME_ANCHOR_OFFSET..)
+                    .is_some_and(|anchor| range.contains(anchor))
+                {
+                    let key = self.records.key(Kind::Outcome, name);
+                    batch.put_metadata(Metadata::Shards, &key, value);
+                }
+                Ok(())
+            })?;
+        }
         let (own, other) = (self.marks, source.marks);
         self.marks = Marks {
             last_commit: own.last_commit.max(other.last_commit),
@@ -307,6 +341,7 @@ impl Ledger {
             closed: own.closed.max(other.closed),
             forgotten: own.forgotten.max(other.forgotten),
             last_floor: own.last_floor.max(other.last_floor),
+            last_inner_floor: own.last_inner_floor.max(last_inner_floor),
             forgotten_fence: own.forgotten_fence.max(other.forgotten_fence),
         };
         let tables = self.fences.keys().chain(source.fences.keys());

@@ -20,6 +20,7 @@ pub(crate) use ledger::{Ledger, Records};
 
 use crate::host::{Descriptor, Standing};
 use crate::protocol::Attempt;
+use ledger::Anchors;
 
 /// Lets validation skip the keyspaces that nobody has written lately.
 #[derive(Default)]
@@ -89,21 +90,26 @@ impl Machine {
     /// Gives the right half of a split its share of the state.
     pub fn split_state(&self, batch: &mut Batch, child: &Descriptor) -> Result<()> {
         let mut heir = Ledger::empty(Records::new(self.store.clone(), child.id));
-        heir.inherit(batch, self.records.clone(), |anchor| {
-            child.bounds.range.contains(anchor)
-        })
+        heir.inherit(
+            batch,
+            self.records.clone(),
+            Anchors::Inner(&child.bounds.range),
+        )
     }
 
     /// Takes over the state of the right neighbour, whose replica is frozen in the same store.
     pub fn merge_state(&self, batch: &mut Batch, right: ShardId) -> Result<()> {
         let mut heir = Ledger::load(self.records.clone())?;
-        heir.inherit(batch, Records::new(self.store.clone(), right), |_| true)
+        heir.inherit(batch, Records::new(self.store.clone(), right), Anchors::All)
     }
 
     pub fn may_have_changed(&self, space: Keyspace, after: CommitTs) -> bool {
         let activity = self.activity.lock();
         activity.unseen_through > after
-            || (activity.last_commits.get(&space)).is_some_and(|last| *last > after)
+            || activity
+                .last_commits
+                .get(&space)
+                .is_some_and(|last| *last > after)
     }
 
     pub fn apply(&self, commands: &[albireo_raft::Command]) -> Result<()> {
@@ -211,7 +217,11 @@ impl Machine {
                 self.note_commit(chunk.space, at);
             }
         }
-        self.ledger().commit(batch, commit, at)
+        let mut ledger = self.ledger();
+        if *commit.anchor != self.standing.load().descriptor.bounds.range.start {
+            ledger.marks.last_inner_floor = ledger.marks.last_inner_floor.max(commit.attempt.floor);
+        }
+        ledger.commit(batch, commit, at)
     }
 
     fn note_commit(&self, space: Keyspace, at: CommitTs) {

@@ -1,3 +1,5 @@
+use std::task::Poll;
+
 use super::*;
 
 #[tokio::test]
@@ -147,4 +149,45 @@ async fn a_pause_waits_for_prepares_and_then_redirects_waiters() {
     assert!(waits(rig.get(1)).await);
     drop(paused);
     assert_eq!(rig.get(2).await, "");
+}
+
+#[tokio::test]
+async fn a_request_that_may_not_wait_gives_a_prepared_holder_a_moment() {
+    let rig = Rig::start(1).await;
+    let (mut holder, other) = (rig.begin(), rig.begin());
+    rig.lock(&mut holder, 1, LockMode::Update).await;
+    let request = Lock {
+        owner: other.owner(),
+        table: None,
+        space: SPACE,
+        key: Key::from_vec(key(1)),
+        mode: LockMode::Share,
+        wait: WaitPolicy::Skip,
+        at: other.attempt.floor,
+        if_visible: false,
+    };
+    let shard = rig.leader(1).await;
+    let at_once = futures::poll!(Box::pin(request.run(&shard)));
+    assert!(matches!(
+        at_once,
+        Poll::Ready(Ok(LockReply {
+            row: LockedRow::Skipped,
+            ..
+        }))
+    ));
+
+    let at = rig.ask(&holder.prepare(&[])).await.unwrap();
+    assert!(matches!(
+        rig.ask(&request).await.unwrap().row,
+        LockedRow::Skipped
+    ));
+    let mut asking = Box::pin(request.run(&shard));
+    assert!(futures::poll!(&mut asking).is_pending());
+    rig.ask(&holder.resolve(Decision::Commit(at)))
+        .await
+        .unwrap();
+    assert!(matches!(
+        asking.await.unwrap().row,
+        LockedRow::Locked { .. }
+    ));
 }

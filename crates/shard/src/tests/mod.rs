@@ -149,7 +149,9 @@ impl Rig {
             let mut shards = nodes.values().flat_map(|node| node.host.shards());
             let serves =
                 |tenure: Arc<Tenure>| tenure.descriptor.bounds.contains(SPACE, &key(number));
-            (shards.find(|shard| shard.tenure().is_some_and(serves))).ok_or(String::new())
+            shards
+                .find(|shard| shard.tenure().is_some_and(serves))
+                .ok_or(String::new())
         })
         .await
     }

@@ -83,7 +83,9 @@ pub(super) async fn find_gone(
         if database.network().silence(node) >= SILENCE_LIMIT {
             return holders;
         }
-        (ask_briefly(database, node, &WhichEnded(holders)).await).unwrap_or_default()
+        ask_briefly(database, node, &WhichEnded(holders))
+            .await
+            .unwrap_or_default()
     };
     let gone = join_all(by_node.into_iter().map(ask)).await;
     gone.into_iter().flatten().collect()

@@ -46,7 +46,8 @@ impl Request for EndWait {
 
 pub(super) fn serve(database: &Database) {
     let (node, watchlist) = (database.node_id(), database.host().watchlist().clone());
-    (database.network())
+    database
+        .network()
         .serve(move |_, ListWaits| std::future::ready(Ok(local_waits(node, &watchlist))));
     let watchlist = database.host().watchlist().clone();
     database.network().serve(move |_, EndWait(placed)| {
@@ -87,7 +88,7 @@ impl Detector {
             let Some(suspicious_for) = placed.wait.age.checked_sub(SUSPICIOUS_AGE) else {
                 return false;
             };
-            (self.last_search)
+            self.last_search
                 .is_none_or(|last| last.elapsed() >= suspicious_for.min(RECHECK_INTERVAL))
         };
         if local.iter().any(needs_search) {
@@ -105,7 +106,8 @@ impl Detector {
 }
 
 pub(super) fn in_both(first: Vec<PlacedWait>, mut second: Vec<PlacedWait>) -> Vec<PlacedWait> {
-    let first: HashMap<_, _> = (first.into_iter())
+    let first: HashMap<_, _> = first
+        .into_iter()
         .map(|placed| ((placed.tenure, placed.wait.id), placed.wait))
         .collect();
     second.retain_mut(|PlacedWait { tenure, wait, .. }| {
@@ -124,7 +126,11 @@ pub(super) fn in_both(first: Vec<PlacedWait>, mut second: Vec<PlacedWait>) -> Ve
 pub(super) fn choose_remedies(waits: Vec<PlacedWait>) -> Vec<PlacedWait> {
     let mut graph = Graph::default();
     for placed in waits {
-        (graph.0.entry(placed.wait.transaction).or_default()).push(placed);
+        graph
+            .0
+            .entry(placed.wait.transaction)
+            .or_default()
+            .push(placed);
     }
     graph.drop_dead_ends();
     let mut chosen = Vec::new();

@@ -29,7 +29,8 @@ pub(super) async fn sweep_regularly(database: WeakDatabase) {
 
 pub(super) async fn sweep(database: &Database, horizon: CommitTs) {
     let tenures = database.host().shards().into_iter();
-    let sweeps: Vec<_> = (tenures.filter_map(|shard| Shard::tenure(&shard)))
+    let sweeps: Vec<_> = tenures
+        .filter_map(|shard| Shard::tenure(&shard))
         .filter_map(|tenure| Some((tenure.plan_sweep(horizon)?, tenure)))
         .collect();
     let partners = sweeps.iter().flat_map(|(sweep, _)| &sweep.partners);
@@ -41,10 +42,10 @@ pub(super) async fn sweep(database: &Database, horizon: CommitTs) {
         // One that fails is planned again next time.
         forgetting.push(async move { tenure.sweep(sweep).await });
     }
-    (stream::iter(forgetting)
+    stream::iter(forgetting)
         .buffer_unordered(REQUESTS_AT_ONCE)
-        .count())
-    .await;
+        .count()
+        .await;
 }
 
 /// For each shard, a floor below which nothing is prepared there. It is the lowest if the shard does not answer.
@@ -73,11 +74,11 @@ impl Database {
         }
         self.master().refresh().await?;
         let routes = self.master().routes();
-        let others = (routes
+        let others = routes
             .iter()
-            .map(|route| Anchor::of(&route.descriptor.bounds)))
-        .filter(|anchor| !ids.contains(&anchor.dataspace))
-        .collect();
+            .map(|route| Anchor::of(&route.descriptor.bounds))
+            .filter(|anchor| !ids.contains(&anchor.dataspace))
+            .collect();
         let settled = settled_below(self, others).await;
         if settled.values().any(|&floor| floor < horizon) {
             let message = "could not drop a dataspace while an old transaction may be unresolved";

@@ -173,8 +173,10 @@ async fn a_transaction_is_all_or_nothing_wherever_its_coordinator_stops() {
     ];
     for (value, (prepared, resolved)) in (1..).zip(steps) {
         let mut coordinator = Coordinator::begin(cluster.node(2), space).await;
-        let open =
-            (coordinator.database.open_transactions()).enter(coordinator.attempt.transaction);
+        let open = coordinator
+            .database
+            .open_transactions()
+            .enter(coordinator.attempt.transaction);
         let at = coordinator.prepare(prepared, value).await;
         for &key in resolved {
             coordinator.resolve(key, at).await;
@@ -207,7 +209,9 @@ async fn an_outcome_stays_while_another_participant_is_prepared() {
     let database = cluster.node(0);
     let space = three_shards(&database).await;
     let mut coordinator = Coordinator::begin(database.clone(), space).await;
-    let _open = (database.open_transactions()).enter(coordinator.attempt.transaction);
+    let _open = database
+        .open_transactions()
+        .enter(coordinator.attempt.transaction);
     let at = coordinator.prepare(&[0, 1, 2], 7).await;
     let sweep_twice = async || {
         for _ in 0..2 {
