@@ -93,6 +93,7 @@ impl Transaction {
             match self.attempt(attempt, parts, !staging.is_empty()).await {
                 Outcome::Ended(result) => return result,
                 Outcome::Retry(shard, rejection) => {
+                    staging.forget_lost(&self.locks);
                     search.wait(&self.database, shard, rejection).await?
                 }
             }

@@ -124,6 +124,12 @@ impl Staging {
         }
     }
 
+    /// Forgets the loads whose holds were reported lost, even if a relock should give the same hold again.
+    pub fn forget_lost(&mut self, locks: &Locks) {
+        self.staged
+            .retain(|&shard, staged| staged.load.is_none() || locks.hold_at(shard).is_some());
+    }
+
     /// Returns once every shard has its load, as far as is known.
     pub async fn stage(
         &mut self,

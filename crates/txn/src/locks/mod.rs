@@ -159,6 +159,10 @@ impl Transaction {
 
 impl Locks {
     fn register(&mut self, database: &Database, floor: Arc<Snapshot>) {
+        assert!(
+            self.latest_snapshot > CommitTs::MIN,
+            "the view is another transaction's"
+        );
         let id = TransactionId {
             number: self.latest_snapshot.0,
             node: database.node_id(),

@@ -44,7 +44,7 @@ type Model = BTreeMap<u32, Vec<Value>>;
 /// Sets every `stride`th row to the stride, but deletes a third of them.
 fn write(transaction: &mut Transaction, model: &mut Model, stride: u32) {
     for key in (0..3000).step_by(stride as usize) {
-        if key / stride % 3 == 0 {
+        if (key / stride).is_multiple_of(3) {
             transaction.delete(SPACE, &key.to_be_bytes()).unwrap();
             model.remove(&key);
             continue;

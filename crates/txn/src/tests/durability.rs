@@ -74,6 +74,9 @@ async fn a_power_cut_under_load_loses_no_acknowledged_commit_and_tears_none(shap
         for node in 0..fixture.cluster.size() {
             fixture.cluster.disk(node).cut_power().unwrap();
         }
+        for node in 0..fixture.cluster.size() {
+            fixture.cluster.crash(node).await;
+        }
         let acknowledged = futures::future::try_join_all(writers).await.unwrap();
 
         fixture = fixture.crash().await;

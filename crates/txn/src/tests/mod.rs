@@ -30,6 +30,7 @@ mod locking;
 mod model;
 mod relocking;
 mod sharding;
+mod unanswered;
 
 use std::time::Duration;
 
