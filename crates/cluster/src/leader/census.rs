@@ -47,15 +47,14 @@ pub(super) struct ShardCensus {
 }
 
 impl ShardCensus {
-    /// The replica that says that it leads, unless another has seen a later term.
+    /// The replica that says that it leads, unless another knows the leader of a later term.
     pub fn leader(&self) -> Option<&ReplicaReport> {
-        let leaders = self.replicas.iter().filter(|replica| replica.is_leader);
-        let leader = leaders.max_by_key(|replica| replica.term)?;
-        let mut members =
-            (self.replicas.iter()).filter(|other| leader.members.contains(other.store));
-        members
-            .all(|other| other.term <= leader.term)
-            .then_some(leader)
+        let informed = self
+            .replicas
+            .iter()
+            .filter(|replica| replica.leader.is_some());
+        let latest = informed.max_by_key(|replica| (replica.term, replica.is_leader))?;
+        latest.is_leader.then_some(latest)
     }
 
     /// By its leader, or else by the replica that knows most.

@@ -102,6 +102,11 @@ impl Leader {
             };
         }
         drop(census);
+        // Until the master has its votes, more of them would only make a shard less available.
+        let replicas = match self.group.members().voters.len() {
+            1 => 1,
+            _ => replicas,
+        };
         let mut work = self.work.lock();
         let fleet = Fleet::renewed(&nodes, work.fleet.take());
         let groups = work
@@ -109,7 +114,7 @@ impl Leader {
             .insert(fleet)
             .found(shards, replicas, self.node.id());
         groups.ok_or_else(|| {
-            let message = format!("too few nodes are up to hold a majority of {replicas} replicas");
+            let message = "too few nodes are up to hold a majority of the new shards' replicas";
             Error::new(SqlState::INSUFFICIENT_RESOURCES, message)
         })
     }

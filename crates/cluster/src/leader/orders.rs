@@ -153,7 +153,14 @@ impl Leader {
             route
                 .is_ok_and(|new| is_same(&new.replicas, voters) && is_same(&new.learners, standbys))
         })
-        .await
+        .await?;
+        let has_leader = || {
+            self.leader_of(shard)
+                .is_ok_and(|store| voters.contains(&store))
+        };
+        // It only makes the listing that follows complete.
+        let _ = self.until_reported(has_leader).await;
+        Ok(())
     }
 
     pub(super) async fn transfer_leader(&self, shard: ShardId, to: StoreId) -> Result<()> {

@@ -55,9 +55,15 @@ impl Member {
         let identity = directories.claim(owner, &memory)?;
         settings.network.identify(owner);
 
-        let own = memory.addresses.get(&owner.node);
+        let listed = memory
+            .roster
+            .nodes
+            .get(&owner.node)
+            .map(|record| &record.address);
+        let earlier = memory.addresses.get(&owner.node).into_iter().chain(listed);
+        let last_run = earlier.map(|address| address.run).max();
         let address = Address {
-            run: next_run(&settings, own.map_or(0, |address| address.run)),
+            run: next_run(&settings, last_run.unwrap_or(0)),
             text: settings.peer_address.clone(),
         };
         let addresses = AddressBook::new(owner.node, address);

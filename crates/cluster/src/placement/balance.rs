@@ -69,7 +69,7 @@ impl<'round, 'a> Level<'round, 'a> {
             tolerance: 0,
         };
         let fifth = level.mean(|holding| holding.bytes) / 5;
-        level.tolerance = fifth.max(level.round.settings.negligible_bytes());
+        level.tolerance = fifth.max(level.round.settings.negligible_bytes() / 2);
         level
     }
 

@@ -249,7 +249,7 @@ impl Fleet {
     }
 
     /// Chooses the voters of each shard of a new dataspace, the first to lead, and counts them in.
-    /// Up to two nodes, all go where the master is: `home`. `None` if a majority cannot be live.
+    /// Sole voters all go where the master is: `home`. `None` if a majority cannot be live.
     pub fn found(&mut self, shards: usize, wanted: u8, home: NodeId) -> Option<Vec<Stores>> {
         let voter_count = voters_for(wanted, self.member_count());
         // What each node has of this dataspace comes first, so that one table uses them all.
