@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use albireo_schema::Catalog;
 use albireo_txn::{Isolation, Keyspace, LockMode, ReadView, WaitPolicy};
-use albireo_types::{CommitTs, DataspaceId, Result, StorageId};
+use albireo_types::{CommitTs, DataspaceId, Result, SqlState, StorageId};
 use hashbrown::{HashMap, HashSet};
 
 use crate::catalog::{Key, SPACE, decode};
@@ -177,15 +177,16 @@ impl Worker {
             {
                 self.unused.insert(id, view.timestamp());
             } else if dataspace.created < database.horizon() {
-                self.close_unless_claimed(view, id)?;
+                self.close_unless_claimed(id)?;
             }
         }
         Ok(())
     }
 
-    fn close_unless_claimed(&self, view: &ReadView, id: DataspaceId) -> Result<()> {
+    fn close_unless_claimed(&self, id: DataspaceId) -> Result<()> {
         let (access, key) = (self.begin(), Key::Dataspace(id).bytes());
-        let locked = access.try_lock(view, SPACE, &key, LockMode::Update, WaitPolicy::Skip)?;
+        let view = access.start_statement()?;
+        let locked = access.try_lock(&view, SPACE, &key, LockMode::Update, WaitPolicy::Skip)?;
         if locked.is_some_and(|locked| locked.value.is_none()) {
             access.put(SPACE, &key, &[])?;
         }
@@ -215,9 +216,14 @@ impl Worker {
                 .inspect_err(|_| self.listed = CommitTs::MIN);
             self.go_on_after(result);
         }
-        let unused: Vec<_> = self.unused.extract_if(|_, seen| *seen <= horizon).collect();
-        for (id, _) in unused {
-            self.go_on_after(self.watchdog.wait(database.master().drop_dataspace(id)));
+        let unused = self.unused.extract_if(|_, seen| *seen <= horizon);
+        let unused: Vec<_> = unused.map(|(id, _)| id).collect();
+        match self
+            .watchdog
+            .wait(database.drop_dataspaces(&unused, horizon))
+        {
+            Err(error) if error.state == SqlState::OBJECT_IN_USE => {}
+            result => self.go_on_after(result),
         }
     }
 

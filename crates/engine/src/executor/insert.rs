@@ -95,11 +95,15 @@ impl<'a> Inserter<'a> {
                 access.transaction().rollback_to(before);
             }
             let Some(update) = &on_conflict.update else {
+                // No lock on a row is left to keep DDL away from the one that is in the way.
+                access.share_table(&executor.context.view, &self.node.table)?;
                 return Ok(false);
             };
             if let Some(changed) = self.update_existing(executor, &conflict, update)? {
                 return Ok(changed);
             }
+            // The row has left the key that was locked, and must be free to come back.
+            access.transaction().rollback_to(before);
         }
     }
 

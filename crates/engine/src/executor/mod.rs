@@ -69,6 +69,7 @@ pub(crate) struct Executor<'a> {
     ctes: Vec<(CteId, CteRows<'a>)>,
     /// The key variable of a scan whose row is certain to be locked, and in which mode.
     lock_on_read: Option<(VarId, LockMode)>,
+    has_locked_row: bool,
     changed_rows: u64,
     restart: bool,
 }
@@ -84,6 +85,7 @@ impl<'a> Executor<'a> {
             subqueries: Vec::new(),
             ctes: Vec::new(),
             lock_on_read: None,
+            has_locked_row: false,
             changed_rows: 0,
             restart: false,
         }
@@ -103,6 +105,8 @@ impl<'a> Executor<'a> {
         // A statement that may be restarted holds its rows back, and so does all its work even if the
         // client fetches only some.
         let mut held = (!query.locked_tables.is_empty()).then(|| self.buffer(columns.len()));
+        let access = &self.context.access;
+        let before = held.is_some().then(|| access.transaction().savepoint());
         let flow = self.run(&query.root, &mut |this| {
             if query.columns.is_none() {
                 return Ok(());
@@ -118,6 +122,11 @@ impl<'a> Executor<'a> {
         });
         settle(flow)?;
         if self.restart {
+            // Its locks are all on keys that rows have left. Whoever moves a row back would wait for
+            // those, while holding the row that this statement is about to wait for.
+            if let Some(before) = before.filter(|_| !self.has_locked_row) {
+                access.transaction().rollback_to(before);
+            }
             return Ok(Outcome::Restart);
         }
         if let Some(held) = &held {

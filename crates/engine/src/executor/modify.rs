@@ -132,6 +132,7 @@ impl<'a> Executor<'a> {
             self.restart |= policy != WaitPolicy::Skip && !cannot_have_moved;
             return Ok(false);
         };
+        self.has_locked_row = true;
         decode_row(table, &stored, row)?;
         self.offer_table_row(table, &target.columns, row);
         if !overtaken {

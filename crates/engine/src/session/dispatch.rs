@@ -98,10 +98,7 @@ impl Session {
             Statement::Copy(statement) => match &statement.direction {
                 CopyDirection::In { query, columns } => {
                     context.require_writable("COPY FROM")?;
-                    // The client sends its data once, so the plan must be settled before.
-                    context
-                        .access
-                        .share_tables(&context.view, &query.locked_tables)?;
+                    settle_plan(context, query)?;
                     Some(copy::copy_in(
                         context,
                         query,
@@ -112,9 +109,7 @@ impl Session {
                 }
                 CopyDirection::Out { query } => {
                     require_allowed(query, context)?;
-                    context
-                        .access
-                        .share_tables(&context.view, &query.locked_tables)?;
+                    settle_plan(context, query)?;
                     let query = planned.query_for(query, context, parameters)?;
                     copy::copy_out(
                         context,
@@ -198,6 +193,12 @@ pub(super) fn run_query(
         Command::Delete => "DELETE",
     };
     Ok(Some(CommandTag::Counted(name, rows)))
+}
+
+/// A COPY cannot be planned again once it has begun, so it locks its tables first.
+fn settle_plan(context: &Context, query: &Query) -> Result<()> {
+    let mut tables = query.locked_tables.iter();
+    tables.try_for_each(|table| context.access.share_table(&context.view, table))
 }
 
 fn require_allowed(query: &Query, context: &Context) -> Result<()> {

@@ -217,11 +217,9 @@ impl Access {
         }
     }
 
-    /// Takes at once the locks that `write_to` leaves for later.
-    pub fn share_tables(&self, view: &ReadView, tables: &[Arc<Table>]) -> Result<()> {
-        tables.iter().try_for_each(|table| {
-            self.wait_for_lock(self.transaction().share_keyspace(row_space(table), view))
-        })
+    /// Takes at once the lock that `write_to` leaves for later.
+    pub fn share_table(&self, view: &ReadView, table: &Table) -> Result<()> {
+        self.wait_for_lock(self.transaction().share_keyspace(row_space(table), view))
     }
 
     /// Waits for the table's writers on every shard, and keeps new ones out.

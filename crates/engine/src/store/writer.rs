@@ -177,6 +177,8 @@ impl<'a> TableWriter<'a> {
             return Ok(());
         }
         if let Some((index, position)) = self.store_batch()? {
+            // A global index carries no table lock, and DDL may be about to remove the other row.
+            (self.context.access).share_table(&self.context.view, self.table)?;
             let row = row::decode(self.rows.get(position).1)?;
             self.duplicate = Some(Duplicate {
                 row: self.flushed_rows + position as u64,
