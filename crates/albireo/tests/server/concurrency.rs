@@ -3,26 +3,64 @@
 use futures::future::join_all;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use crate::support::{Node, rows, state, until};
+use crate::support::{Cluster, rows, state, until};
 
 const ACCOUNTS: &str = "
-    CREATE TABLE accounts (id int PRIMARY KEY, owner text UNIQUE, balance int);
+    CREATE TABLE accounts (id int PRIMARY KEY, owner text UNIQUE, balance int) WITH ({options});
     INSERT INTO accounts VALUES (1, 'a', 10), (2, 'b', 20), (3, 'c', 30)";
 const BALANCES: &str = "SELECT id, balance FROM accounts ORDER BY id";
 
+/// Runs each case on one node, and on three where the table is sharded by its key or by its balance. Then
+/// its primary key is global, and most updates move a row.
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            use super::Pair;
+
+            #[tokio::test]
+            async fn on_one_node() {
+                super::$case(Pair::new(1, "storage = 'hybrid'").await).await;
+            }
+
+            #[tokio::test]
+            async fn on_a_cluster() {
+                for rule in ["shard_by = 'hash(id)'", "shard_by = 'range(balance)', split_at = '10, 25'"] {
+                    super::$case(Pair::new(3, rule).await).await;
+                }
+            }
+        }
+    )*};
+}
+
+cases!(
+    a_changed_row_is_checked_again,
+    an_update_with_a_join_applies_once_to_the_new_version,
+    a_row_is_followed_to_its_new_primary_key,
+    a_unique_key_is_taken_or_freed_by_the_commit_waited_for,
+    a_serializable_insert_of_a_key_seen_absent_is_to_be_retried,
+    writers_and_ddl_each_see_what_they_waited_for,
+    names_and_dependencies_hold_against_concurrent_ddl,
+    an_old_snapshot_keeps_its_definitions_and_cannot_write_through_them,
+    workers_take_each_job_exactly_once,
+    a_key_that_the_snapshot_still_shows_is_not_taken,
+);
+
 struct Pair {
-    node: Node,
+    cluster: Cluster,
     first: Client,
     second: Client,
 }
 
 impl Pair {
-    async fn new() -> Pair {
-        let node = Node::start();
-        let (first, second) = (node.connect().await, node.connect().await);
-        rows(&first, ACCOUNTS).await;
+    async fn new(nodes: usize, options: &str) -> Pair {
+        let cluster = Cluster::start(nodes).await;
+        let (first, second) = (
+            cluster.connect(nodes - 1).await,
+            cluster.connect(nodes / 2).await,
+        );
+        rows(&first, &ACCOUNTS.replace("{options}", options)).await;
         Pair {
-            node,
+            cluster,
             first,
             second,
         }
@@ -33,7 +71,11 @@ impl Pair {
     async fn race(&self, held: &str, blocked: &str) -> Result<u64, String> {
         rows(&self.first, &format!("BEGIN; {held}")).await;
         let release = async {
-            until(&self.first, "SELECT lock_waiters = 1 FROM albireo.nodes").await;
+            until(
+                &self.first,
+                "SELECT sum(lock_waiters) = 1 FROM albireo.nodes",
+            )
+            .await;
             rows(&self.first, "COMMIT").await;
         };
         match tokio::join!(self.second.simple_query(blocked), release).0 {
@@ -52,18 +94,14 @@ impl Pair {
     }
 }
 
-#[tokio::test]
-async fn a_changed_row_is_checked_again() {
-    let pair = Pair::new().await;
+async fn a_changed_row_is_checked_again(pair: Pair) {
     let held = "UPDATE accounts SET balance = balance - 15 WHERE id > 1";
     let blocked = "UPDATE accounts SET balance = balance * 2 WHERE balance >= 10";
     assert_eq!(pair.race(held, blocked).await, Ok(2));
     pair.expect(BALANCES, &["1|20", "2|5", "3|30"]).await;
 }
 
-#[tokio::test]
-async fn an_update_with_a_join_applies_once_to_the_new_version() {
-    let pair = Pair::new().await;
+async fn an_update_with_a_join_applies_once_to_the_new_version(pair: Pair) {
     let held = "UPDATE accounts SET balance = 100 WHERE id = 2";
     let blocked = "UPDATE accounts SET balance = balance + bonus
         FROM (VALUES (1, 1), (2, 2), (3, 3)) AS bonuses (id, bonus) WHERE bonuses.id = accounts.id
@@ -72,18 +110,14 @@ async fn an_update_with_a_join_applies_once_to_the_new_version() {
     pair.expect(BALANCES, &["1|11", "2|102", "3|33"]).await;
 }
 
-#[tokio::test]
-async fn a_row_is_followed_to_its_new_primary_key() {
-    let pair = Pair::new().await;
+async fn a_row_is_followed_to_its_new_primary_key(pair: Pair) {
     let held = "UPDATE accounts SET id = 9 WHERE id = 2";
     let blocked = "UPDATE accounts SET balance = 0 WHERE owner = 'b'";
     assert_eq!(pair.race(held, blocked).await, Ok(1));
     pair.expect(BALANCES, &["1|10", "3|30", "9|0"]).await;
 }
 
-#[tokio::test]
-async fn a_unique_key_is_taken_or_freed_by_the_commit_waited_for() {
-    let pair = Pair::new().await;
+async fn a_unique_key_is_taken_or_freed_by_the_commit_waited_for(pair: Pair) {
     let taken = pair.race(
         "INSERT INTO accounts VALUES (4, 'd', 0)",
         "INSERT INTO accounts VALUES (5, 'd', 0)",
@@ -118,9 +152,7 @@ async fn a_unique_key_is_taken_or_freed_by_the_commit_waited_for() {
     .await;
 }
 
-#[tokio::test]
-async fn a_serializable_insert_of_a_key_seen_absent_is_to_be_retried() {
-    let pair = Pair::new().await;
+async fn a_serializable_insert_of_a_key_seen_absent_is_to_be_retried(pair: Pair) {
     let cases = [
         ("id = 4", "4, 'x'", "40001"),
         ("owner = 'n5'", "50, 'n5'", "40001"),
@@ -141,9 +173,7 @@ async fn a_serializable_insert_of_a_key_seen_absent_is_to_be_retried() {
     }
 }
 
-#[tokio::test]
-async fn writers_and_ddl_each_see_what_they_waited_for() {
-    let pair = Pair::new().await;
+async fn writers_and_ddl_each_see_what_they_waited_for(pair: Pair) {
     let insert = "INSERT INTO accounts VALUES (4, 'd', 10)";
     let unique = "CREATE UNIQUE INDEX ON accounts (balance)";
     assert_eq!(pair.race(insert, unique).await, Err("23505".to_owned()));
@@ -161,9 +191,7 @@ async fn writers_and_ddl_each_see_what_they_waited_for() {
     );
 }
 
-#[tokio::test]
-async fn names_and_dependencies_hold_against_concurrent_ddl() {
-    let pair = Pair::new().await;
+async fn names_and_dependencies_hold_against_concurrent_ddl(pair: Pair) {
     let error = |code: &str| Err(code.to_owned());
     assert_eq!(
         pair.race("CREATE TABLE t ()", "CREATE VIEW t AS SELECT 1")
@@ -197,40 +225,33 @@ async fn names_and_dependencies_hold_against_concurrent_ddl() {
     );
 }
 
-#[tokio::test]
-async fn an_old_snapshot_keeps_its_definitions_and_cannot_write_through_them() {
-    let Pair {
-        first,
-        second,
-        node: _node,
-    } = Pair::new().await;
-    rows(&first, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
-    rows(&second, "TRUNCATE accounts").await;
+async fn an_old_snapshot_keeps_its_definitions_and_cannot_write_through_them(pair: Pair) {
+    let (first, second) = (&pair.first, &pair.second);
+    rows(first, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+    rows(second, "TRUNCATE accounts").await;
     for engine in ["row", "column"] {
-        rows(&first, &format!("SET albireo.engine = '{engine}'")).await;
-        assert_eq!(rows(&first, BALANCES).await, ["1|10", "2|20", "3|30"]);
+        rows(first, &format!("SET albireo.engine = '{engine}'")).await;
+        assert_eq!(rows(first, BALANCES).await, ["1|10", "2|20", "3|30"]);
     }
     let write = first.simple_query("INSERT INTO accounts VALUES (4, 'd', 40)");
     assert_eq!(state(write.await), "40001");
 
     rows(
-        &first,
+        first,
         "ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1",
     )
     .await;
-    rows(&second, "INSERT INTO accounts VALUES (5, 'e', 50)").await;
+    rows(second, "INSERT INTO accounts VALUES (5, 'e', 50)").await;
     let index = first.simple_query("CREATE INDEX ON accounts (balance)");
     assert_eq!(state(index.await), "40001");
 }
 
-#[tokio::test]
-async fn workers_take_each_job_exactly_once() {
-    let pair = Pair::new().await;
+async fn workers_take_each_job_exactly_once(pair: Pair) {
     let jobs =
         "CREATE TABLE jobs (id int PRIMARY KEY); INSERT INTO jobs SELECT generate_series(1, 200)";
     rows(&pair.first, jobs).await;
     let workers = ["SKIP LOCKED", "SKIP LOCKED", "", ""].map(async |wait| {
-        let client = pair.node.connect().await;
+        let client = pair.cluster.connect(0).await;
         let take = format!(
             "DELETE FROM jobs WHERE id = (SELECT id FROM jobs ORDER BY id LIMIT 1 FOR UPDATE {wait}) RETURNING id"
         );
@@ -245,9 +266,7 @@ async fn workers_take_each_job_exactly_once() {
     assert_eq!(taken, (1..=200).collect::<Vec<_>>());
 }
 
-#[tokio::test]
-async fn a_key_that_the_snapshot_still_shows_is_not_taken() {
-    let pair = Pair::new().await;
+async fn a_key_that_the_snapshot_still_shows_is_not_taken(pair: Pair) {
     for (freed, taken) in [(1, "(1, 'x', 0)"), (2, "(9, 'b', 0)")] {
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT * FROM accounts";
         rows(&pair.second, begin).await;

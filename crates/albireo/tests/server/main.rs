@@ -7,6 +7,8 @@ mod differential;
 mod faults;
 mod membership;
 mod protocol;
+mod recovery;
+mod reports;
 mod sessions;
 mod sharding;
 mod sql_files;

@@ -1,4 +1,5 @@
-//! Runs sqllogictest files, each on a fresh node and once with each engine.
+//! Runs sqllogictest files, once with each engine: each on a fresh node, and all on three nodes with their
+//! tables sharded.
 //!
 //! `sql-tests/README.md` describes the files, and the variables that choose other files or a
 //! PostgreSQL server.
@@ -14,8 +15,8 @@ use sqllogictest::{Runner, TestErrorKind, default_validator};
 use tokio_postgres::Config;
 
 use self::script::Script;
-use self::session::{Engine, Failure, Session, Shared};
-use crate::support::{Node, connect};
+use self::session::{Engine, Failure, Session, Shared, Target};
+use crate::support::{Cluster, Node, connect, rows};
 
 const OWN_FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../sql-tests");
 const FAILURES_SHOWN_PER_FILE: usize = 40;
@@ -28,6 +29,16 @@ async fn row_engine() {
 #[tokio::test]
 async fn column_engine() {
     run_on_nodes(Engine::Column).await;
+}
+
+#[tokio::test]
+async fn row_engine_on_a_cluster() {
+    run_on_cluster(Engine::Row).await;
+}
+
+#[tokio::test]
+async fn column_engine_on_a_cluster() {
+    run_on_cluster(Engine::Column).await;
 }
 
 /// Checks the expected results themselves, or records them.
@@ -48,7 +59,7 @@ async fn postgresql() {
         if env::var_os("SQL_TESTS_RECORD").is_some() {
             record_file(&path, &config).await;
         } else {
-            failures += run_file(&path, &config, Engine::Postgres).await;
+            failures += run_file(&path, &Target::single(config.clone(), Engine::Postgres)).await;
         }
         administrator.batch_execute(&remove).await.unwrap();
     }
@@ -59,7 +70,27 @@ async fn run_on_nodes(engine: Engine) {
     let mut failures = 0;
     for path in chosen_files() {
         let node = Node::start();
-        failures += run_file(&path, &node.config(), engine).await;
+        failures += run_file(&path, &Target::single(node.config(), engine)).await;
+    }
+    assert_eq!(failures, 0, "records failed");
+}
+
+async fn run_on_cluster(engine: Engine) {
+    let cluster = Cluster::start(3).await;
+    let client = cluster.connect(0).await;
+    let mut target = Target {
+        nodes: cluster.nodes.iter().map(Node::config).collect(),
+        engine,
+    };
+    let mut failures = 0;
+    for path in chosen_files() {
+        target.nodes.rotate_left(1);
+        failures += run_file(&path, &target).await;
+        let schemas = "SELECT oid::regnamespace FROM pg_namespace WHERE nspname NOT IN ('pg_catalog', 'albireo')";
+        for schema in rows(&client, schemas).await {
+            rows(&client, &format!("DROP SCHEMA {schema} CASCADE")).await;
+        }
+        rows(&client, "CREATE SCHEMA public").await;
     }
     assert_eq!(failures, 0, "records failed");
 }
@@ -105,10 +136,11 @@ fn skipped_lines(path: &Path) -> HashSet<u32> {
 }
 
 /// Prints the records that fail, and returns how many there were.
-async fn run_file(path: &Path, config: &Config, engine: Engine) -> usize {
+async fn run_file(path: &Path, target: &Target) -> usize {
+    let engine = target.engine;
     let script = Script::read(path);
     let shared = Shared::default();
-    let mut runner = Runner::new(|| Session::open(config.clone(), engine, shared.clone()));
+    let mut runner = Runner::new(|| Session::open(target.clone(), shared.clone()));
     runner.with_column_validator(|found, expected| found.len() == expected.len());
     // A file cannot show where a value of only spaces begins, so compare whole lines.
     runner.with_validator(|normalizer, rows, expected| {
@@ -119,7 +151,7 @@ async fn run_file(path: &Path, config: &Config, engine: Engine) -> usize {
     let mut unsupported =
         env::var_os("SQL_TESTS_ALLOW_UNSUPPORTED").map(|_| Unsupported::default());
     let (mut passed, mut excused, mut failed) = (0, 0, 0);
-    for (line, record) in script.runnable(engine) {
+    for (line, record) in script.runnable(target) {
         if line.is_some_and(|line| skipped.contains(&line)) {
             continue;
         }
@@ -158,11 +190,11 @@ async fn run_file(path: &Path, config: &Config, engine: Engine) -> usize {
 
 /// Rewrites a file with the server's answers as the expected ones.
 async fn record_file(path: &Path, config: &Config) {
-    let mut runner =
-        Runner::new(|| Session::open(config.clone(), Engine::Postgres, Shared::default()));
+    let target = Target::single(config.clone(), Engine::Postgres);
+    let mut runner = Runner::new(|| Session::open(target.clone(), Shared::default()));
     let script = Script::read(path);
     let runnable: HashSet<u32> = script
-        .runnable(Engine::Postgres)
+        .runnable(&target)
         .filter_map(|(line, _)| line)
         .collect();
     let mut text = String::new();

@@ -15,12 +15,13 @@ mod generator;
 mod postgres;
 mod queries;
 mod run;
+mod sharding;
 mod sources;
 mod windows;
 
 use std::str::FromStr;
 
-use run::{Run, Side};
+use run::{Layout, Run, Side};
 
 fn setting<T: FromStr>(name: &str, default: T) -> T {
     std::env::var(name).map_or(default, |value| {
@@ -34,7 +35,7 @@ fn setting<T: FromStr>(name: &str, default: T) -> T {
 async fn both_engines_agree_with_postgresql() {
     let seed = setting("DIFFERENTIAL_SEED", 1);
     let queries = setting("DIFFERENTIAL_QUERIES", 2000);
-    let mut run = Run::start(seed, |_, sql| sql.to_owned()).await;
+    let mut run = Run::start(seed, Layout::OneNode, |_, sql| sql.to_owned()).await;
     run.compare(queries).await;
     run.assert_agreement();
     // A short run cannot be expected to reach everything.
@@ -44,8 +45,26 @@ async fn both_engines_agree_with_postgresql() {
 }
 
 #[tokio::test]
+async fn sharded_tables_on_three_nodes_agree_with_postgresql() {
+    let seed = setting("DIFFERENTIAL_SEED", 1);
+    let mut run = Run::start(seed, Layout::Sharded, |_, sql| sql.to_owned()).await;
+    run.compare(setting("DIFFERENTIAL_QUERIES", 1000)).await;
+    run.assert_agreement();
+}
+
+#[tokio::test]
+async fn distributed_queries_agree_with_postgresql() {
+    for nodes in [3, 5] {
+        let seed = setting("DIFFERENTIAL_SEED", nodes as u64);
+        let mut run = Run::start(seed, Layout::Distributed(nodes), |_, sql| sql.to_owned()).await;
+        run.compare(setting("DIFFERENTIAL_QUERIES", 200)).await;
+        run.assert_agreement();
+    }
+}
+
+#[tokio::test]
 async fn it_catches_a_wrong_comparison_in_one_engine() {
-    let mut run = Run::start(1, |side, sql| match side {
+    let mut run = Run::start(1, Layout::OneNode, |side, sql| match side {
         Side::Column if sql.starts_with("SELECT") => sql.replace(" <= ", " < "),
         _ => sql.to_owned(),
     })
@@ -57,7 +76,7 @@ async fn it_catches_a_wrong_comparison_in_one_engine() {
 
 #[tokio::test]
 async fn it_catches_a_lost_commit() {
-    let mut run = Run::start(1, |side, sql| match (side, sql) {
+    let mut run = Run::start(1, Layout::OneNode, |side, sql| match (side, sql) {
         (Side::Row | Side::Column, "COMMIT") => "ROLLBACK".to_owned(),
         _ => sql.to_owned(),
     })

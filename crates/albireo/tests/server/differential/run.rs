@@ -6,10 +6,10 @@ use std::fmt;
 use tokio_postgres::Client;
 
 use super::answer::{Answer, Statement};
-use super::generator::{Generator, Schema};
+use super::generator::{Generator, Schema, Table};
 use super::postgres::Postgres;
 use super::{changes, queries};
-use crate::support::{Node, rows};
+use crate::support::{Cluster, Node, rows};
 
 /// So small that a few changes seal a segment, and a table has several.
 const SEGMENT_ROWS: &str = "32";
@@ -21,6 +21,15 @@ pub enum Side {
     Postgres,
     Row,
     Column,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    OneNode,
+    /// Three nodes, on which tables get new sharding rules now and then.
+    Sharded,
+    /// Likewise on so many nodes, with every column query spread over them.
+    Distributed(usize),
 }
 
 /// Rewrites the SQL that one side gets, to plant a bug.
@@ -85,6 +94,7 @@ impl Connections {
 
 pub struct Run {
     seed: u64,
+    layout: Layout,
     generator: Generator,
     tamper: Tamper,
     /// Where the changes are made, and most queries.
@@ -101,7 +111,7 @@ pub struct Run {
     /// Whether a change had different effects, after which all answers may differ.
     diverged: bool,
     coverage: Coverage,
-    _servers: (Postgres, Node),
+    _servers: (Postgres, Cluster),
 }
 
 #[derive(Debug, Default)]
@@ -118,16 +128,22 @@ struct Coverage {
 }
 
 impl Run {
-    pub async fn start(seed: u64, tamper: Tamper) -> Self {
+    pub async fn start(seed: u64, layout: Layout, tamper: Tamper) -> Self {
         println!("DIFFERENTIAL_SEED={seed}");
         let mut postgres = Postgres::start();
-        let node = Node::start_with(&["--segment-rows", SEGMENT_ROWS]);
+        let nodes = match layout {
+            Layout::OneNode => 1,
+            Layout::Sharded => 3,
+            Layout::Distributed(nodes) => nodes,
+        };
+        let cluster = Cluster::start_with(nodes, &["--segment-rows", SEGMENT_ROWS]).await;
         let mut run = Self {
             seed,
+            layout,
             generator: Generator::new(seed),
             tamper,
-            main: Connections::open(&mut postgres, &node).await,
-            reader: Connections::open(&mut postgres, &node).await,
+            main: Connections::open(&mut postgres, &cluster.nodes[nodes - 1]).await,
+            reader: Connections::open(&mut postgres, &cluster.nodes[nodes / 2]).await,
             has_snapshot: false,
             asked: Vec::new(),
             savepoints: Vec::new(),
@@ -135,11 +151,16 @@ impl Run {
             mismatches: Vec::new(),
             diverged: false,
             coverage: Coverage::default(),
-            _servers: (postgres, node),
+            _servers: (postgres, cluster),
         };
 
         for sql in run.generator.set_up() {
             run.must_succeed(&sql).await;
+        }
+        if layout != Layout::OneNode {
+            for table in run.generator.schema.tables.clone() {
+                run.reshard(&table).await;
+            }
         }
         run
     }
@@ -165,6 +186,10 @@ impl Run {
                 90..94 => self.control_transaction().await,
                 94..97 if !self.savepoints.is_empty() => self.control_transaction().await,
                 94 => self.take_snapshot().await,
+                95 | 97 if self.layout != Layout::OneNode => {
+                    let table = self.generator.pick(&self.generator.schema.tables.clone());
+                    self.reshard(&table).await;
+                }
                 _ => self.upkeep().await,
             }
         }
@@ -233,6 +258,16 @@ impl Run {
 
     async fn query(&mut self) {
         let query = self.next_query();
+        if let Layout::Distributed(_) = self.layout {
+            let way = self.generator.one_of("always; broadcast; shuffle");
+            for connections in [&self.main, &self.reader] {
+                rows(
+                    &connections.albireo,
+                    &format!("SET albireo.distribute = {way}"),
+                )
+                .await;
+            }
+        }
         let in_transaction = !self.savepoints.is_empty();
         // The reader would wait for DDL in an open transaction.
         let from_snapshot = self.has_snapshot && !in_transaction && self.generator.chance(30);
@@ -384,8 +419,15 @@ impl Run {
         }
     }
 
+    async fn reshard(&mut self, table: &Table) {
+        let sql = self.generator.reshard(table);
+        // Above READ COMMITTED too, since nobody else writes.
+        rows(&self.main.albireo, &sql).await;
+        self.changes.push(sql);
+    }
+
     async fn segments(&self) -> BTreeSet<String> {
-        rows(&self.main.albireo, "SELECT id FROM albireo.segments")
+        rows(&self.main.albireo, "SELECT node, id FROM albireo.segments")
             .await
             .into_iter()
             .collect()

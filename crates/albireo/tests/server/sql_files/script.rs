@@ -8,7 +8,7 @@ use sqllogictest::{
     StatementExpect,
 };
 
-use super::session::{Engine, Failure};
+use super::session::{Engine, Failure, Target};
 
 type Record = sqllogictest::Record<DefaultColumnType>;
 
@@ -45,14 +45,17 @@ impl Script {
     /// The records whose conditions hold, up to a `halt`, with the line of each that has SQL.
     ///
     /// The crate would apply the conditions of a `halt` to the record after it.
-    pub fn runnable(&self, engine: Engine) -> impl Iterator<Item = (Option<u32>, Record)> {
+    pub fn runnable(&self, target: &Target) -> impl Iterator<Item = (Option<u32>, Record)> {
+        let (engine, is_cluster) = (target.engine, target.is_cluster());
         // SQLite's corpus knows us only as PostgreSQL.
         let name = if self.sqlite_dialect || engine == Engine::Postgres {
             "postgresql"
         } else {
             "albireo"
         };
-        let has_label = move |label: &str| label == name || label == engine.to_string();
+        let has_label = move |label: &str| {
+            label == name || label == engine.to_string() || (is_cluster && label == "cluster")
+        };
         let mut holds = true;
         let chosen = self.records.iter().filter(move |record| match record {
             Record::Condition(condition) => {

@@ -1,7 +1,7 @@
 //! A connection as the sqllogictest crate drives it, which also checks what store each query read.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -9,7 +9,7 @@ use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType};
 use tokio::time::timeout;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
 
-use crate::support::{PATIENCE, connect};
+use crate::support::{PATIENCE, connect, rows};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
@@ -25,6 +25,27 @@ impl fmt::Display for Engine {
             Self::Column => "column",
             Self::Postgres => "postgresql",
         })
+    }
+}
+
+/// Where a file runs.
+#[derive(Clone)]
+pub struct Target {
+    /// Its connections go to these in turn.
+    pub nodes: Vec<Config>,
+    pub engine: Engine,
+}
+
+impl Target {
+    pub fn single(node: Config, engine: Engine) -> Self {
+        Self {
+            nodes: vec![node],
+            engine,
+        }
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.nodes.len() > 1
     }
 }
 
@@ -61,6 +82,8 @@ impl std::error::Error for Failure {}
 pub struct Shared {
     rendered_types: Arc<Mutex<Vec<DefaultColumnType>>>,
     column_scans: Arc<AtomicU64>,
+    connections: Arc<AtomicUsize>,
+    sharded_tables: Arc<AtomicUsize>,
 }
 
 impl Shared {
@@ -77,6 +100,7 @@ impl Shared {
 pub struct Session {
     client: Client,
     engine: Engine,
+    shards_tables: bool,
     shared: Shared,
 }
 
@@ -86,18 +110,46 @@ struct Scans {
 }
 
 impl Session {
-    pub async fn open(config: Config, engine: Engine, shared: Shared) -> Result<Self, Failure> {
-        let client = connect(&config).await?;
+    pub async fn open(target: Target, shared: Shared) -> Result<Self, Failure> {
+        let number = shared.connections.fetch_add(1, Ordering::Relaxed);
+        let client = connect(&target.nodes[number % target.nodes.len()]).await?;
+        let engine = target.engine;
         if engine != Engine::Postgres {
             client
                 .batch_execute(&format!("SET albireo.engine = '{engine}'"))
                 .await?;
         }
+        if target.is_cluster() && engine == Engine::Column {
+            client
+                .batch_execute("SET albireo.distribute = 'always'")
+                .await?;
+        }
         Ok(Self {
             client,
             engine,
+            shards_tables: target.is_cluster(),
             shared,
         })
+    }
+
+    /// Gives each table that has no options a sharding rule. A last column is seldom in the primary key,
+    /// which then is global, and often changes, which then moves the row.
+    async fn shard_new_tables(&self) {
+        const TABLES: &str = "\
+            SELECT class.oid::regclass, quote_ident(first.attname), quote_ident(last.attname) FROM pg_class AS class \
+            JOIN pg_attribute AS first ON first.attrelid = class.oid AND first.attnum = 1 \
+            JOIN pg_attribute AS last ON last.attrelid = class.oid AND last.attnum = relnatts \
+            WHERE relkind = 'r' AND reloptions IS NULL ORDER BY class.oid";
+        for table in rows(&self.client, TABLES).await {
+            let [name, first, last] = table.split('|').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let rule = match self.shared.sharded_tables.fetch_add(1, Ordering::Relaxed) % 2 {
+                0 => format!("shard_by = $$hash({first})$$, shards = 3"),
+                _ => format!("shard_by = $$hash({last})$$, shards = 2"),
+            };
+            rows(&self.client, &format!("ALTER TABLE {name} SET ({rule})")).await;
+        }
     }
 
     /// `None` in a failed transaction, and while the file has chosen another engine.
@@ -184,6 +236,9 @@ impl AsyncDB for Session {
         };
         if let Some(before) = before {
             self.check_scans(before).await?;
+        }
+        if self.shards_tables && sql.to_lowercase().contains("create table") {
+            self.shard_new_tables().await;
         }
         Ok(self.output(messages))
     }
