@@ -24,6 +24,11 @@ pub trait StateMachine: Send + Sync + 'static {
     /// An error fails the host, since a replica that went on would differ from the others.
     fn apply(&self, commands: &[Command], members: &Members) -> Result<()>;
 
+    /// Whether applying this command waits for the disk, and so must not hold up the host's runtime.
+    fn may_block(&self, _command: &Command) -> bool {
+        false
+    }
+
     /// Makes durable what was applied before the call. It may block, and runs beside `apply`.
     fn make_durable(&self) -> Result<()>;
 

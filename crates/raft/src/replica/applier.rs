@@ -158,7 +158,8 @@ impl Applier {
             .iter()
             .map(|command| command.bytes.len())
             .sum();
-        if size > INLINE_APPLY_BYTES {
+        let may_block = |command| self.machine.may_block(command);
+        if size > INLINE_APPLY_BYTES || self.commands.iter().any(may_block) {
             let (machine, members) = (self.machine.clone(), self.members.clone());
             let commands = std::mem::take(&mut self.commands);
             run_blocking(move || machine.apply(&commands, &members)).await?;

@@ -5,7 +5,7 @@
 //! split or merge, since they lie in one row store. Each also names the state that it was made for, and every replica
 //! ignores it alike in any other.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use albireo_raft::{Command, GroupId, Members, SnapshotSink, SnapshotSource, StateMachine};
@@ -60,6 +60,8 @@ pub(super) struct ReplicaMachine {
     pub rows: Store,
     /// Held while the replica's state is written. Whoever needs two takes the left one first.
     pub record: Mutex<Record>,
+    /// Of the last snapshot whose installation began.
+    pub snapshot_index: AtomicU64,
     /// Told when the standing changes.
     pub changed: Notify,
     pub stage: watch::Sender<Stage>,
@@ -77,6 +79,7 @@ impl ReplicaMachine {
             transactions: Arc::new(transactions),
             rows: shelf.rows.clone(),
             record: Mutex::new(record),
+            snapshot_index: AtomicU64::new(0),
             changed: Notify::new(),
             stage: watch::Sender::new(Stage::Opening),
             shelf: Arc::downgrade(shelf),
@@ -304,6 +307,10 @@ impl StateMachine for ReplicaMachine {
             }
         }
         Ok(())
+    }
+
+    fn may_block(&self, command: &Command) -> bool {
+        !record::is_host_entry(&command.bytes) && crate::state::Command::may_block(&command.bytes)
     }
 
     fn make_durable(&self) -> Result<()> {

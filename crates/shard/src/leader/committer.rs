@@ -37,14 +37,16 @@ struct Entry {
 
 impl Entry {
     fn command(&self) -> Command<'_> {
-        let resolution = |(flight, decision): &(Arc<Flight>, Decision)| match *decision {
-            Decision::Commit(at) => (flight.part.attempt, Some(at)),
-            Decision::Abort | Decision::Retry => (flight.part.attempt, None),
+        let resolution = |(flight, decision): &(Arc<Flight>, Decision)| {
+            (flight.part.attempt, decision.committed_at())
         };
         let parts = || self.admitted.iter().map(|flight| &flight.part);
         Command::Transactions {
             resolutions: self.decided.iter().map(resolution).collect(),
             at: self.at,
+            has_load: parts()
+                .chain(self.decided.iter().map(|(flight, _)| &flight.part))
+                .any(|part| part.load().is_some()),
             commits: parts()
                 .filter(|part| !part.is_two_phase())
                 .map(|part| part.as_committed())
@@ -231,10 +233,8 @@ impl Tenure {
             return;
         };
         for (flight, decision) in decided {
-            flight.progress.lock().stage = Stage::Ended(match *decision {
-                Decision::Commit(at) => Ok(at),
-                Decision::Abort | Decision::Retry => Err(Rejection::Refused),
-            });
+            flight.progress.lock().stage =
+                Stage::Ended(decision.committed_at().ok_or(Rejection::Refused));
         }
         self.flights.clear_ended(&mut board);
         self.flights
@@ -255,10 +255,7 @@ impl Tenure {
     fn queue_resolution(&self, board: &mut Board, flight: &Arc<Flight>, decision: Decision) {
         self.flights.resolving.fetch_add(1, Ordering::SeqCst);
         flight.progress.lock().stage = Stage::Resolving(decision);
-        flight.set_visible_from(match decision {
-            Decision::Commit(at) => at,
-            Decision::Abort | Decision::Retry => CommitTs::MAX,
-        });
+        flight.set_visible_from(decision.committed_at().unwrap_or(CommitTs::MAX));
         board
             .queue
             .push_back(Work::Decided(flight.clone(), decision));
@@ -278,6 +275,10 @@ impl Tenure {
             Stage::Prepared => self.queue_resolution(&mut board, &flight, decision),
             Stage::Queued | Stage::Stamping | Stage::Logging => {
                 flight.progress.lock().early_decision = Some(decision);
+                return Some(flight);
+            }
+            Stage::Resolving(known) if known.committed_at() != decision.committed_at() => {
+                tracing::error!("{attempt:?} was decided as {known:?} and then as {decision:?}");
                 return Some(flight);
             }
             Stage::Resolving(_) | Stage::Ended(_) | Stage::Abandoned => return Some(flight),

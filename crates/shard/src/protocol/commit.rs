@@ -102,6 +102,15 @@ pub enum Decision {
     Retry,
 }
 
+impl Decision {
+    pub(crate) fn committed_at(self) -> Option<CommitTs> {
+        match self {
+            Decision::Commit(at) => Some(at),
+            Decision::Abort | Decision::Retry => None,
+        }
+    }
+}
+
 /// Learns how far an attempt got at one participant, and stops it there if it is neither committed nor prepared.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inquire {

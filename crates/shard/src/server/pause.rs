@@ -20,7 +20,7 @@ const COSTLY_GRACE: Duration = Duration::from_secs(1);
 const COSTLY: &str = "a bulk load or a schema change is under way";
 
 /// How long commits in flight get to end. A prepare may be waiting for a shard that is down.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// While it lives, the replica serves nothing and proposes nothing. The next tenure waits for whatever its owner has
 /// proposed.

@@ -1,4 +1,5 @@
-//! What a shard writes to its Raft log: a format version, then the command in postcard's encoding.
+//! What a shard writes to its Raft log: a format version, a byte that tells whether applying it waits for the disk, and
+//! the command in postcard's encoding.
 //!
 //! Variants and fields are stored by position, so new ones go at the end. Versions from 0x80 on belong to the host.
 
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::locks::LockRecord;
 use crate::protocol::{Anchor, Attempt, Changes, LockMode, Lockable};
 
-const FORMAT_VERSION: u8 = 2;
+const FORMAT_VERSION: u8 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command<'a> {
@@ -24,6 +25,8 @@ pub(crate) enum Command<'a> {
         at: CommitTs,
         commits: Vec<Committed<'a>>,
         prepares: Vec<Arc<Part>>,
+        /// A commit or resolution moves a load's files in.
+        has_load: bool,
     },
     StageChunk {
         load: LoadId,
@@ -97,14 +100,27 @@ impl Command<'_> {
         let failed = |error| Error::internal(format!("could not encode a log entry: {error}"));
         let size = postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default())
             .map_err(failed)?;
-        let mut bytes = vec![FORMAT_VERSION; size + 1];
-        postcard::to_slice(self, &mut bytes[1..]).map_err(failed)?;
+        let may_block = match self {
+            Command::Transactions { has_load, .. } => *has_load,
+            Command::StageChunk { .. } | Command::DiscardLoad(_) | Command::DropKeyspace(_) => true,
+            Command::Reserve { .. }
+            | Command::Refuse(_)
+            | Command::Forget { .. }
+            | Command::Barrier => false,
+        };
+        let mut bytes = vec![FORMAT_VERSION; size + 2];
+        bytes[1] = may_block.into();
+        postcard::to_slice(self, &mut bytes[2..]).map_err(failed)?;
         Ok(bytes.into())
     }
 
+    pub fn may_block(bytes: &[u8]) -> bool {
+        matches!(bytes, [FORMAT_VERSION, 1, ..])
+    }
+
     pub fn decode(bytes: &[u8]) -> Result<Command<'static>> {
-        match bytes.split_first() {
-            Some((&FORMAT_VERSION, rest)) => postcard::from_bytes(rest)
+        match bytes {
+            [FORMAT_VERSION, _, rest @ ..] => postcard::from_bytes(rest)
                 .map_err(|error| Error::corrupted(format!("invalid log entry: {error}"))),
             _ => Err(Error::corrupted("log entry has an unknown format version")),
         }

@@ -128,6 +128,7 @@ impl Machine {
                 at,
                 commits,
                 prepares,
+                has_load: _,
             } => {
                 for &(attempt, committed) in &resolutions {
                     self.resolve(&mut batch, recorder, attempt, committed)?;

@@ -308,8 +308,10 @@ fn a_damaged_log_entry_is_an_error() {
         at: CommitTs(9),
         commits: vec![part.as_committed()],
         prepares: vec![part.clone()],
+        has_load: true,
     };
     let bytes = command.encode().unwrap();
+    assert!(Command::may_block(&bytes) && !Command::may_block(&Command::Barrier.encode().unwrap()));
     assert_eq!(Command::decode(&bytes).unwrap().encode().unwrap(), bytes);
     assert!((0..bytes.len()).all(|length| Command::decode(&bytes[..length]).is_err()));
     let mut random = rand::rngs::StdRng::seed_from_u64(1);
