@@ -1,7 +1,7 @@
 //! A running replica. One task lives its whole life, so that opening its group and removing it never race.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use albireo_raft::{Group, Start};
@@ -44,6 +44,11 @@ impl Replica {
 
     pub fn store(&self) -> StoreId {
         self.machine.standing.store()
+    }
+
+    /// Raft takes over a snapshot's members a little after the machine has taken over its descriptor.
+    pub fn is_installing(&self) -> bool {
+        self.group.applied_index() < self.machine.snapshot_index.load(Ordering::SeqCst)
     }
 
     /// Whether this replica leads a shard that is part way through taking over its neighbour.
@@ -224,7 +229,8 @@ async fn follow(host: &WeakHost, replica: &Arc<Replica>) {
         if measured_generation.replace(status.generation) != Some(status.generation) {
             replica.refresh_size().await;
         }
-        let is_unsettled = replica.is_unsettled();
+        let (is_unsettled, is_installing) = (replica.is_unsettled(), replica.is_installing());
+        let snapshot_index = replica.machine.snapshot_index.load(Ordering::SeqCst);
         if let Some(host) = host.upgrade() {
             host.note_change(replica);
             if is_unsettled {
@@ -236,6 +242,7 @@ async fn follow(host: &WeakHost, replica: &Arc<Replica>) {
             Ok(()) = leadership.changed() => {}
             Ok(()) = members.changed() => {}
             () = replica.machine.changed.notified() => {}
+            Ok(()) = replica.group.wait_applied(snapshot_index), if is_installing => {}
             () = tokio::time::sleep(REPAIR_INTERVAL), if is_unsettled => {}
         }
     }

@@ -7,6 +7,7 @@
 //! - Otherwise it has yet to apply a split, or to be removed by the master. The snapshot is refused until then.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use albireo_raft::{SnapshotSink, SnapshotSource};
 use albireo_storage::{Export, Import, Metadata, failpoint};
@@ -147,6 +148,7 @@ impl SnapshotSink for Incoming {
             return shelf.rows.flush();
         }
 
+        machine.snapshot_index.store(index, Ordering::SeqCst);
         let unfinished = Sweep::of(&incoming.descriptor);
         machine.standing.put_applied(&mut batch, 0);
         machine.empty(&mut record, Contents::Blank, batch)?;
