@@ -30,7 +30,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use albireo_storage::Disk;
 use albireo_types::Result;
@@ -128,6 +130,11 @@ impl SharedLog {
     /// Removed groups too.
     pub fn groups(&self) -> Vec<GroupLog> {
         self.groups.lock().values().cloned().collect()
+    }
+
+    /// How long the last sync took.
+    pub fn sync_time(&self) -> Duration {
+        Duration::from_micros(self.signals.last_sync_micros.load(Ordering::Relaxed))
     }
 
     pub fn retention(&self) -> Retention {

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use albireo_types::Error;
 use bytes::Bytes;
@@ -72,6 +73,7 @@ pub(crate) struct Signals {
     pub checkpoint_due: Notify,
     pub failure: SetOnce<Error>,
     pub fsyncs: AtomicU64,
+    pub(super) last_sync_micros: AtomicU64,
     pub writing: Stopwatch,
 }
 
@@ -224,7 +226,12 @@ impl Writer {
         let active = &mut self.active;
         active.header.seal_frame(active.end, &mut self.frame)?;
         active.file.write_at(active.end, &self.frame)?;
+        let began = Instant::now();
         active.file.sync()?;
+        let micros = began.elapsed().as_micros() as u64;
+        self.signals
+            .last_sync_micros
+            .store(micros, Ordering::Relaxed);
         active.end += self.frame.len() as u64;
         self.segments.write_witness(active)?;
         self.signals.fsyncs.fetch_add(1, Ordering::Relaxed);

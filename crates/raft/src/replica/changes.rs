@@ -197,7 +197,10 @@ impl Replica {
         };
         let _ = timeout(DRAIN_TIMEOUT, until(&self.progressed, is_drained)).await;
 
-        self.role.lock().election.back(to);
+        self.role
+            .lock()
+            .election
+            .back(to, self.host.log.sync_time());
         self.end_term(term);
         failpoint::pass("raft.after_resigning");
         let request = TakeOver {

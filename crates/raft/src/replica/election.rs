@@ -68,8 +68,12 @@ impl Election {
         }
     }
 
-    pub fn back(&mut self, candidate: StoreId) {
-        self.backing = Some((candidate, Instant::now() + PATIENCE));
+    /// The candidate needs a few syncs before it is heard from, each of about `sync_time`.
+    pub fn back(&mut self, candidate: StoreId, sync_time: Duration) {
+        self.backing = Some((
+            candidate,
+            Instant::now() + (PATIENCE + 3 * sync_time).min(2 * ELECTION_TIMEOUT),
+        ));
         self.due = None;
     }
 
@@ -105,7 +109,7 @@ impl Replica {
     }
 
     pub(super) fn consider_election(self: &Arc<Self>, role: &mut Role, round: &mut Round) {
-        if role.election.is_running {
+        if role.election.is_running || role.election.undecided > 0 {
             return;
         }
         if !self.may_stand(role) || !role.members.is_quorum(|store| role.is_up(store)) {
@@ -199,7 +203,8 @@ impl Replica {
         self.greet(&mut role, request.candidate);
         let now = Instant::now();
         let backed = role.election.backed(now);
-        if role.has_leader() || backed.is_some_and(|(backed, _)| backed != request.candidate) {
+        let backs_another = backed.is_some_and(|(backed, _)| backed != request.candidate);
+        if role.has_leader() || backs_another || role.election.undecided > 0 {
             return false;
         }
         let is_up_to_date = request.last >= self.log.voting_position();
@@ -260,6 +265,7 @@ impl Replica {
         let election = &mut self.role.lock().election;
         election.undecided -= 1;
         election.decided_term = election.decided_term.max(term);
+        self.host.stirred.notify_one();
     }
 
     pub fn ballot(&self, voter: StoreId, request: VoteRequest<Types>) -> Ballot {
@@ -293,15 +299,19 @@ impl Replica {
             // This lifts openraft's own lease, unless another leader has come forward since.
             request.leadership_transfer_from = Some(role.vote);
         }
+
         let response = self
             .raft()
             .vote(request)
             .await
             .map_err(|_| self.stopped_error())?;
-        self.decide(response.vote.leader_id.term);
-        if response.vote_granted && !response.vote.committed {
-            self.role.lock().election.back(candidate);
+        if response.vote_granted {
+            self.role
+                .lock()
+                .election
+                .back(candidate, self.host.log.sync_time());
         }
+        self.decide(response.vote.leader_id.term);
         Ok(response)
     }
 
@@ -322,7 +332,7 @@ impl Replica {
         let settled = leadership.wait_for(|now| {
             now.is_serving || now.leader.is_some_and(|leader| leader != self.store)
         });
-        match timeout(ELECTION_TIMEOUT, settled).await {
+        match timeout(2 * ELECTION_TIMEOUT, settled).await {
             Ok(Ok(leadership)) if leadership.is_serving => Ok(()),
             _ => Err(self.retryable("was not elected")),
         }

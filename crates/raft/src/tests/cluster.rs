@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use albireo_rpc::{FaultPlan, Identity, Network};
-use albireo_storage::{Disk, SystemDisk, VolatileDisk};
+use albireo_storage::{Disk, SystemDisk};
 use albireo_types::{NodeId, Result, StoreId};
 use bytes::Bytes;
 use futures::future::join_all;
@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::recorder::Recorder;
+use super::slow_disk::SlowDisk;
 use crate::{Group, GroupId, LogSettings, RaftHost, RaftTransport, Start};
 
 pub const TINY: LogSettings = LogSettings {
@@ -52,7 +53,7 @@ pub async fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Running {
     pub network: Network,
     pub transport: RaftTransport,
-    pub disk: VolatileDisk,
+    pub disk: SlowDisk,
     pub host: RaftHost,
     pub groups: BTreeMap<u64, Group>,
 }
@@ -114,7 +115,7 @@ impl Cluster {
                 .network
                 .set_address(store(node).node(), &network.address().to_string());
         }
-        let (transport, disk) = (RaftTransport::new(&network), VolatileDisk::default());
+        let (transport, disk) = (RaftTransport::new(&network), SlowDisk::default());
         let Node {
             directory,
             machines,
@@ -170,7 +171,7 @@ impl Cluster {
         let running = self.nodes[node].running.take().unwrap();
         running.network.stop();
         // It fails only if the test has cut the power already.
-        let _ = running.disk.cut_power();
+        let _ = running.disk.volatile.cut_power();
     }
 
     pub async fn shut_down(&mut self, node: usize) -> Result<()> {

@@ -249,3 +249,29 @@ async fn a_leader_whose_host_hangs_makes_way() {
     successor(&cluster, 0, term).await;
     cluster.write(1, 1, 1).await;
 }
+
+#[tokio::test]
+async fn slow_disks_delay_an_election_but_do_not_repeat_it() {
+    let cluster = Cluster::of_three(LogSettings::default()).await;
+    let (_, term) = cluster.leader(1).await;
+    for (_, node) in cluster.running() {
+        *node.disk.sync_time.lock() = Duration::from_millis(900);
+    }
+    cluster.write(1, 1, 1).await;
+    cluster.expect(1, &[0, 1, 2], 1).await;
+    cluster.group(0, 1).transfer_leader(store(1)).await.unwrap();
+    assert_eq!(cluster.serving(1), Some((1, term + 1)));
+}
+
+#[tokio::test]
+async fn a_leader_applies_nothing_that_its_own_log_may_lose() {
+    let mut cluster = Cluster::of_three(LogSettings::default()).await;
+    let (_, term) = cluster.leader(1).await;
+    *cluster.node(0).disk.sync_time.lock() = Duration::from_secs(3);
+    drop(cluster.group(0, 1).propose(term, command(0, 1)));
+    cluster.expect(1, &[1, 2], 1).await;
+    cluster.machine(0, 1).flush();
+    cluster.crash(0);
+    cluster.start(0).await;
+    cluster.expect(1, &[0], 1).await;
+}

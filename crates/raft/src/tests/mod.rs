@@ -7,4 +7,5 @@ mod members;
 mod recorder;
 mod scale;
 mod single;
+mod slow_disk;
 mod snapshots;

@@ -106,7 +106,7 @@ async fn power_cuts_lose_no_acknowledged_command() {
             }));
         }
         tokio::time::sleep(Duration::from_millis(random.random_range(1..40))).await;
-        cluster.node(0).disk.cut_power().unwrap();
+        cluster.node(0).disk.volatile.cut_power().unwrap();
         for (count, writer) in acknowledged.iter_mut().zip(writers) {
             *count = writer.await.unwrap();
         }

@@ -146,7 +146,8 @@ pub(super) struct Pulse {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct PulseReply {
-    pub status: Status,
+    /// What the receiver's own pulse would say.
+    pub own: Pulse,
     /// The epoch in which support is promised.
     pub support: Option<Epoch>,
 }

@@ -193,6 +193,13 @@ impl RaftTransport {
         }
     }
 
+    fn pulse_for(&self, peer: &Peer) -> Pulse {
+        Pulse {
+            status: self.status(),
+            wants_support: peer.wants_support(),
+        }
+    }
+
     fn stir(&self, peer: &Peer) {
         peer.changed.notify_waiters();
         self.0
@@ -204,12 +211,12 @@ impl RaftTransport {
 
     fn answer_pulse(&self, from: NodeId, pulse: Pulse) -> PulseReply {
         let peer = self.find_peer(from);
-        let (has_changed, support) = peer.hear_pulse(pulse.status, pulse.wants_support);
+        let (has_changed, support) = peer.hear_pulse(pulse);
         if has_changed {
             self.stir(&peer);
         }
         PulseReply {
-            status: self.status(),
+            own: self.pulse_for(&peer),
             support,
         }
     }
@@ -238,11 +245,11 @@ impl RaftTransport {
         let peers_and_use: Vec<_> = peers_and_use.collect();
         drop(peers);
         for (node, is_used, peer) in peers_and_use {
-            if is_tick && peer.tick(is_used) {
+            if is_tick && peer.tick(is_used.then(|| self.network().silence(node))) {
                 self.stir(&peer);
             }
             if is_used {
-                self.pulse(node, peer.wants_support());
+                self.send_pulse(node, self.pulse_for(&peer));
             }
         }
         self.0.pulsed.notify_waiters();
@@ -252,25 +259,22 @@ impl RaftTransport {
         }
     }
 
-    fn pulse(&self, node: NodeId, wants_support: bool) {
+    fn send_pulse(&self, node: NodeId, pulse: Pulse) {
         let sent = Moment::now();
-        let call = self.network().call(
-            node,
-            &Pulse {
-                status: self.status(),
-                wants_support,
-            },
-        );
+        let call = self.network().call(node, &pulse);
         let weak = Arc::downgrade(&self.0);
         tokio::spawn(async move {
-            let (Ok(reply), Some(this)) = (call.await, weak.upgrade().map(RaftTransport)) else {
+            let (answer, Some(this)) = (call.await, weak.upgrade().map(RaftTransport)) else {
                 return;
             };
             let peer = this.find_peer(node);
-            if peer.hear_reply(sent, reply.status, reply.support) {
+            let Ok(reply) = answer else {
+                return peer.note_failed_pulse();
+            };
+            if peer.hear_reply(sent, reply) {
                 this.stir(&peer);
             }
-            if !wants_support {
+            if !pulse.wants_support {
                 this.0.has_news.notify_one();
             }
             this.0.pulsed.notify_waiters();

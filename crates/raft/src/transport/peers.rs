@@ -4,7 +4,8 @@
 //! *support* for a second: not to vote against that node's leaders (see `replica::lease`).
 //!
 //! Silence is counted in this node's own ticks as well as by the clock. A node that was paused or
-//! starved thus blames nobody for what it had no chance to hear.
+//! starved thus blames nobody for what it had no chance to hear. Nor does it blame a peer for pulses that
+//! are stuck behind bulk data, as long as the link to that peer shows signs of life.
 
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -13,6 +14,8 @@ use albireo_types::StoreId;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, Semaphore};
+
+use super::messages::{Pulse, PulseReply};
 
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
@@ -31,6 +34,12 @@ const UNHEARD_TICKS: u32 = 10;
 
 /// After this many ticks without an answer, a peer counts as down.
 const UNANSWERED_TICKS: u32 = 13;
+
+/// A link that has been silent for less than this excuses late pulses.
+const LIVELY_LINK: Duration = Duration::from_millis(600);
+
+/// But only for this many ticks.
+const EXCUSED_TICKS: u32 = 100;
 
 /// How many bytes of large appends, of all groups, may be on their way to a peer. Pulses queue
 /// behind them.
@@ -88,6 +97,12 @@ pub(crate) struct Peer {
 struct State {
     status: Option<Status>,
     unanswered_ticks: u32,
+    /// The last pulse to end did so in an error, so it was not merely late.
+    has_failed: bool,
+    /// Late pulses are put down to a busy link.
+    is_excused: bool,
+    /// What the peer last said.
+    wants_support: bool,
     received: Option<Support>,
     /// The support that this node gives, until it is withdrawn.
     given: Option<Support>,
@@ -95,8 +110,19 @@ struct State {
 }
 
 impl State {
+    fn is_unanswered_for(&self, ticks: u32) -> bool {
+        self.unanswered_ticks >= ticks && !self.is_excused
+    }
+
     /// Returns whether the status is new.
-    fn learn(&mut self, status: Status) -> bool {
+    fn learn(
+        &mut self,
+        Pulse {
+            status,
+            wants_support,
+        }: Pulse,
+    ) -> bool {
+        self.wants_support = wants_support;
         let known = self.status.as_ref().map(|known| known.generation);
         let Generation { run, count } = status.generation;
         let is_new = known.is_none_or(|known| known.run != run || known.count < count);
@@ -118,6 +144,9 @@ impl Peer {
             state: Mutex::new(State {
                 status: None,
                 unanswered_ticks: 0,
+                has_failed: false,
+                is_excused: false,
+                wants_support: false,
                 received: None,
                 given: Some(given),
                 unheard_ticks: 0,
@@ -134,7 +163,7 @@ impl Peer {
             .status
             .as_ref()
             .is_none_or(|status| status.stores.contains(&store));
-        has_store && state.unanswered_ticks < UNANSWERED_TICKS
+        has_store && !state.is_unanswered_for(UNANSWERED_TICKS)
     }
 
     pub fn generation(&self) -> Option<Generation> {
@@ -152,32 +181,46 @@ impl Peer {
     }
 
     pub(super) fn wants_support(&self) -> bool {
-        self.state.lock().unanswered_ticks < DOUBTING_TICKS
+        !self.state.lock().is_unanswered_for(DOUBTING_TICKS)
+    }
+
+    pub(super) fn note_failed_pulse(&self) {
+        self.state.lock().has_failed = true;
     }
 
     // Each of the following tells whether replicas should look at the peer again.
 
-    pub(super) fn tick(&self, is_pulsed: bool) -> bool {
+    /// `silence` is that of the link, or `None` if the peer is sent no pulses.
+    pub(super) fn tick(&self, silence: Option<Duration>) -> bool {
         let mut state = self.state.lock();
-        if is_pulsed {
+        let was_down = state.is_unanswered_for(UNANSWERED_TICKS);
+        if silence.is_some() {
             state.unanswered_ticks = state.unanswered_ticks.saturating_add(1);
         } else {
             state.unanswered_ticks = 0;
             state.status = None;
         }
         state.unheard_ticks = state.unheard_ticks.saturating_add(1);
-        let is_unheard = state.unheard_ticks >= UNHEARD_TICKS;
+        let is_lively = !state.has_failed && silence.is_some_and(|silence| silence < LIVELY_LINK);
+        state.is_excused = is_lively && state.unanswered_ticks < EXCUSED_TICKS;
+
+        let patience = if is_lively && state.wants_support {
+            EXCUSED_TICKS
+        } else {
+            UNHEARD_TICKS
+        };
+        let is_unheard = state.unheard_ticks >= patience;
         let withdrawn = state
             .given
             .take_if(|given| is_unheard && given.until <= Moment::now());
-        withdrawn.is_some() || state.unanswered_ticks == UNANSWERED_TICKS
+        withdrawn.is_some() || was_down != state.is_unanswered_for(UNANSWERED_TICKS)
     }
 
     /// Also returns the epoch in which support is now promised.
-    pub(super) fn hear_pulse(&self, status: Status, wants_support: bool) -> (bool, Option<Epoch>) {
+    pub(super) fn hear_pulse(&self, pulse: Pulse) -> (bool, Option<Epoch>) {
         let mut state = self.state.lock();
-        let is_new = state.learn(status);
-        if !wants_support {
+        let is_new = state.learn(pulse);
+        if !state.wants_support {
             return (is_new, None);
         }
         let earlier = state.given.map(|given| given.epoch);
@@ -188,17 +231,61 @@ impl Peer {
         (is_new || earlier.is_none(), Some(epoch))
     }
 
-    pub(super) fn hear_reply(&self, sent: Moment, status: Status, epoch: Option<Epoch>) -> bool {
+    pub(super) fn hear_reply(&self, sent: Moment, reply: PulseReply) -> bool {
         let mut state = self.state.lock();
-        let mut has_changed = state.learn(status);
-        has_changed |= std::mem::take(&mut state.unanswered_ticks) >= UNANSWERED_TICKS;
+        let mut has_changed = state.learn(reply.own) || state.is_unanswered_for(UNANSWERED_TICKS);
+        state.unanswered_ticks = 0;
+        state.has_failed = false;
         let until = sent.after(TRUSTED_SUPPORT);
-        if let Some(epoch) = epoch
+        if let Some(epoch) = reply.support
             && state.received.is_none_or(|received| received.until < until)
         {
             let earlier = state.received.replace(Support { epoch, until });
             has_changed |= earlier.is_none_or(|earlier| earlier.epoch != epoch);
         }
         has_changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use albireo_types::NodeId;
+
+    use super::*;
+
+    #[test]
+    fn late_pulses_are_excused_only_for_a_while_and_on_a_lively_link() {
+        let store = StoreId::new(NodeId(1), 0);
+        let lively = Duration::ZERO;
+        let cases = [
+            (lively, false, EXCUSED_TICKS, EXCUSED_TICKS),
+            (lively, true, UNHEARD_TICKS, UNANSWERED_TICKS),
+            (LIVELY_LINK, false, UNHEARD_TICKS, UNANSWERED_TICKS),
+        ];
+        let peers = cases.map(|_| Peer::new(Moment::now()));
+        for peer in &peers {
+            let status = Status {
+                generation: Generation { run: 0, count: 0 },
+                stores: vec![store],
+            };
+            peer.hear_pulse(Pulse {
+                status,
+                wants_support: true,
+            });
+        }
+        std::thread::sleep(SUPPORT);
+        for (peer, (silence, has_failed, withdrawn_at, down_at)) in peers.iter().zip(cases) {
+            if has_failed {
+                peer.note_failed_pulse();
+            }
+            for tick in 1..=EXCUSED_TICKS {
+                assert_eq!(
+                    peer.tick(Some(silence)),
+                    tick == withdrawn_at || tick == down_at
+                );
+                assert_eq!(peer.supported_epoch().is_some(), tick < withdrawn_at);
+                assert_eq!(peer.is_up(store), tick < down_at);
+            }
+        }
     }
 }
