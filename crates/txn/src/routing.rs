@@ -324,7 +324,7 @@ impl Database {
     }
 
     #[inline]
-    fn client(&self, node: NodeId, shard: ShardId) -> Option<ShardClient> {
+    pub(crate) fn client(&self, node: NodeId, shard: ShardId) -> Option<ShardClient> {
         if node == self.node_id() {
             return self.host().get(shard).map(ShardClient::Local);
         }

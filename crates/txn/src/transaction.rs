@@ -325,6 +325,16 @@ impl Transaction {
             .release_from(&self.database, savepoint.step, until);
     }
 
+    /// Undoes everything, and [waits](Transaction::await_releases) for the locks to be freed, which dropping does not.
+    pub async fn roll_back(&mut self) {
+        self.rollback_to(Savepoint {
+            step: 0,
+            write_bytes: 0,
+            lock_bytes: 0,
+        });
+        self.await_releases().await;
+    }
+
     /// Undoes the writes made since `savepoint`, but keeps the locks.
     pub fn undo_writes(&mut self, savepoint: Savepoint) {
         self.buffer

@@ -159,6 +159,6 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.rollback();
+        self.abandon();
     }
 }

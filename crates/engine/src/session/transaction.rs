@@ -161,7 +161,17 @@ impl Session {
         }
     }
 
+    /// Returns once its locks are free.
     pub(super) fn rollback(&mut self) {
+        self.portals.clear();
+        if let Some(block) = &self.block {
+            block.access.roll_back();
+        }
+        self.abandon();
+    }
+
+    /// Rolls back without waiting, and so needs no fiber.
+    pub(super) fn abandon(&mut self) {
         self.portals.clear();
         if let Some(block) = self.block.take() {
             self.undo_session_changes(&block.start);
@@ -212,7 +222,7 @@ impl Session {
             .savepoints
             .last()
             .map_or(&block.start, |(_, mark)| mark);
-        block.access.transaction().rollback_to(mark.writes);
+        block.access.roll_back_to(mark.writes);
         block.catalog.truncate(mark.catalog_changes);
         self.undo_session_changes(mark);
         self.block = Some(block);

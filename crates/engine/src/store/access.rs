@@ -9,7 +9,7 @@ use std::time::Duration;
 use albireo_schema::Table;
 use albireo_txn::{
     Cursor, Database, Entries, Isolation, KeyRange, Keyspace, LockMode, Locked, ReadView,
-    TableLock, Transaction, WaitPolicy,
+    Savepoint, TableLock, Transaction, WaitPolicy,
 };
 use albireo_types::{ColumnId, Error, Oid, Result, SqlState};
 use bytes::Bytes;
@@ -79,6 +79,15 @@ impl Access {
                     Err(error.with_detail(format!("The wait for it ended by {}.", cause.message)))
                 })
             })
+    }
+
+    pub fn roll_back(&self) {
+        fiber::wait(self.transaction().roll_back());
+    }
+
+    pub fn roll_back_to(&self, savepoint: Savepoint) {
+        self.transaction().rollback_to(savepoint);
+        fiber::wait(self.transaction().await_releases());
     }
 
     pub fn start_statement(&self) -> Result<ReadView> {

@@ -45,7 +45,9 @@ impl Transaction {
         let mut search = Search::default();
         if !self.has_writes() {
             // Its locks may have guarded something outside the database.
-            return Box::pin(self.confirm_locks(&mut search)).await;
+            let confirmed = Box::pin(self.confirm_locks(&mut search)).await;
+            Box::pin(self.roll_back()).await;
+            return confirmed;
         }
         self.register().await?;
         let mut logs = Vec::from_iter(std::mem::take(&mut self.buffer.logs));

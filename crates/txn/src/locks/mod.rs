@@ -19,6 +19,7 @@ mod tables;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use albireo_cluster::Snapshot;
 use albireo_shard::{
@@ -27,6 +28,7 @@ use albireo_shard::{
 };
 use albireo_storage::{Bounds, Entries, KeyRange, Keyspace};
 use albireo_types::{CommitTs, NodeId, Result, ShardId};
+use futures::future::join_all;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
@@ -41,6 +43,8 @@ use tables::TableLocks;
 
 /// With more shards than this, they are found by a hash table.
 const UNHASHED_SHARDS: usize = 8;
+
+const RELEASE_WAIT: Duration = Duration::from_millis(250);
 
 /// When row locks are taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -97,6 +101,7 @@ impl Stake {
 /// A shard that was asked for a lock, and so may have granted it.
 struct Contact {
     shard: ShardId,
+    /// The last is the one that was asked last.
     nodes: SmallVec<[NodeId; 1]>,
     /// What it may not have heard of yet.
     rollback: Rollback,
@@ -135,6 +140,32 @@ impl Transaction {
     /// Applies to the row locks that follow. Those of DDL are always taken at once.
     pub fn set_lock_mode(&mut self, locking: Locking) {
         self.locks.locking = locking;
+    }
+
+    /// Waits, briefly at most, until other nodes have freed the locks that rollbacks gave up. A client that is then
+    /// told of the rollback cannot find them taken.
+    pub async fn await_releases(&self) {
+        let (database, mut calls) = (&self.database, Vec::new());
+        for contact in &self.locks.contacts {
+            let Some(&node) = contact
+                .nodes
+                .last()
+                .filter(|&&node| node != database.node_id())
+            else {
+                continue;
+            };
+            if contact.rollback != Rollback::default() {
+                let request = ReleaseFrom {
+                    transaction: self.locks.transaction(),
+                    rollback: contact.rollback,
+                };
+                let client = database.client(node, contact.shard);
+                calls.push(async move { client?.call(&request).await.ok() });
+            }
+        }
+        if !calls.is_empty() {
+            let _ = tokio::time::timeout(RELEASE_WAIT, join_all(calls)).await;
+        }
     }
 
     /// Names the transaction after one of its snapshots, whose timestamp nobody else ever gets.
@@ -223,7 +254,8 @@ impl Locks {
     fn owner_at(&mut self, target: &Target, step: u64) -> LockOwner {
         let transaction = self.transaction();
         let contact = self.contact(target.shard());
-        if !contact.nodes.contains(&target.node()) {
+        if contact.nodes.last() != Some(&target.node()) {
+            contact.nodes.retain(|node| *node != target.node());
             contact.nodes.push(target.node());
         }
         LockOwner {

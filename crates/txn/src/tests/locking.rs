@@ -1,6 +1,7 @@
 use super::*;
 
 on_each_shape!(
+    locks_are_free_once_their_transaction_is_told_so,
     rows_locked_ahead_are_taken_in_order_and_then_cost_no_message,
     a_cycle_over_several_shards_has_one_victim,
     reading_to_lock_gives_the_snapshot_s_row_and_leaves_a_missing_one_alone,
@@ -125,7 +126,7 @@ async fn a_cycle_over_several_shards_has_one_victim(shape: Shape) {
     let closing = transactions
         .into_iter()
         .enumerate()
-        .map(async |(index, mut transaction)| {
+        .map(|(index, mut transaction)| async move {
             transaction.add(KEYS[(index + 1) % 3], 1).await?;
             transaction.commit().await
         });
@@ -276,4 +277,23 @@ async fn rows_locked_ahead_are_taken_in_order_and_then_cost_no_message(shape: Sh
         fixture.rows().await,
         [(0, 1), (1, 1), (3, 0), (4, 1), (30, 6), (3000, 1)]
     );
+}
+
+async fn locks_are_free_once_their_transaction_is_told_so(shape: Shape) {
+    let fixture = Fixture::start(shape).await;
+    for round in 0..30 {
+        let mut holder = fixture.begin(ReadCommitted);
+        holder.lock_for_update(10).await.unwrap();
+        match round % 2 {
+            0 => holder.commit().await.unwrap(),
+            _ => holder.roll_back().await,
+        }
+        for node in fixture.cluster.running_nodes() {
+            let mut next = node.begin(ReadCommitted);
+            next.lock_key(10, LockMode::Update, WaitPolicy::Error)
+                .await
+                .unwrap();
+            next.roll_back().await;
+        }
+    }
 }
