@@ -36,6 +36,7 @@ pub(crate) async fn beat(
         let heartbeat = Heartbeat {
             address: node.addresses.own.clone(),
             sequence,
+            clock: node.settings.clock.now_nanos(),
             zone: node.settings.zone.clone(),
             directories: directories.clone(),
             floor: node.snapshots.floor(),

@@ -58,6 +58,8 @@ pub(crate) struct Heartbeat {
     pub address: Address,
     /// Counts the heartbeats of this run, so that the master can tell when it missed a report.
     pub sequence: u64,
+    /// What the node's wall clock shows.
+    pub clock: u64,
     pub zone: Option<String>,
     pub directories: Vec<(StoreId, String)>,
     /// At or below every snapshot of the node that is open or will be.

@@ -33,6 +33,7 @@ pub(super) struct NodeCensus {
     position: (u64, u64),
     /// The count of hints when it was last sent them.
     hints_sent: usize,
+    clock: u64,
     /// Since when it has been in touch without a break.
     pub steady_since: Instant,
     pub disks: Vec<DiskReport>,
@@ -117,6 +118,7 @@ impl Census {
                 .filter(|_| is_same_run)
                 .map_or(now, |known| known.steady_since),
             hints_sent: known.map_or(0, |known| known.hints_sent),
+            clock: heartbeat.clock,
             disks: report.disks,
             directories: heartbeat.directories,
             master_replicas: heartbeat.master_replicas,
@@ -211,6 +213,18 @@ fn new_routes(state: &State, replicas: &[ReplicaReport]) -> Vec<Arc<Route>> {
 }
 
 impl Leader {
+    /// Until another node has reported, no time is borne out, and timestamps only count up.
+    pub(super) fn check_clock(&self) {
+        let census = self.census.lock();
+        let others = census
+            .nodes
+            .iter()
+            .filter(|&(&node, _)| node != self.node.id() && self.node.is_live(node));
+        let latest = others.map(|(_, known)| known.clock).max().unwrap_or(0);
+        let has_followers = self.group.members().voters.len() > 1;
+        self.timestamps.corroborate(has_followers.then_some(latest));
+    }
+
     pub(super) async fn hear(&self, node: NodeId, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
         self.floors.lock().note(node, heartbeat.floor);
         let (state, known_index) = (self.state(), heartbeat.known_index);
@@ -231,6 +245,7 @@ impl Leader {
         for change in &changes {
             self.commit(change).await?;
         }
+        self.check_clock();
         let hints = self.census.lock().unsent_hints(node);
         Ok(HeartbeatReply {
             hints,

@@ -4,8 +4,22 @@ use albireo_shard::host::DiskHealth;
 use albireo_types::{Result, StoreId};
 
 use super::Leader;
+use super::census::Census;
+use crate::group::State;
 use crate::info::{DiskInfo, NodeInfo, NodeState, ShardInfo};
 use crate::placement::{Activity, Condition, Fleet, Picture, ShardPicture};
+
+/// Whether a replica on `store` counts. Listing one on a failed disk would tell an operator that a node can be spared.
+fn is_working(state: &State, census: &Census, store: StoreId) -> bool {
+    let record = state.roster.nodes.get(&store.node());
+    let mut disks = census
+        .nodes
+        .get(&store.node())
+        .into_iter()
+        .flat_map(|known| &known.disks);
+    record.is_some_and(|record| record.stores.contains(&store))
+        && !disks.any(|disk| disk.store == store && matches!(disk.health, DiskHealth::Failed(_)))
+}
 
 impl Leader {
     async fn settled_picture(&self) -> Result<Picture> {
@@ -32,10 +46,7 @@ impl Leader {
                 let report = replicas.iter().find(|replica| replica.store == **store);
                 report.map_or(!census.nodes.contains_key(&store.node()), |it| !it.is_blank)
             };
-            let is_working = |store: &&StoreId| {
-                let record = state.roster.nodes.get(&store.node());
-                record.is_some_and(|record| record.stores.contains(store))
-            };
+            let is_working = |store: &&StoreId| is_working(&state, &census, **store);
             let mut stores: Vec<_> = route.replicas.iter().filter(is_working).copied().collect();
             if let [voter] = route.replicas[..] {
                 let mut standbys = route.learners.iter().filter(has_data);
@@ -84,7 +95,8 @@ impl Leader {
                     Condition::Down => NodeState::Unreachable,
                     Condition::Dead => NodeState::Dead,
                 },
-                is_master: picture.master.route.voter_on(node.id).is_some(),
+                is_master: (picture.master.route.replicas.iter())
+                    .any(|&store| store.node() == node.id && is_working(&state, &census, store)),
                 leads_master: node.id == self.node.id(),
                 replicas: node.holding.replicas,
                 leaders: node.leaders,

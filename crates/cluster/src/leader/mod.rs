@@ -101,6 +101,7 @@ impl Reign {
             changed: Notify::new(),
             draining: tokio::sync::Mutex::default(),
         });
+        leader.check_clock();
         leader.spawn(|leader| async move {
             // This entry also puts the state's index above any that an earlier leader has told of.
             if leader.raise_limit().await.is_ok() {

@@ -88,7 +88,7 @@ struct Cluster {
     nodes: Vec<Option<Running>>,
     placement: PlacementSettings,
     disks_each: usize,
-    clock: Arc<SkewedClock>,
+    clocks: [Arc<SkewedClock>; 5],
     directory: TempDir,
 }
 
@@ -98,7 +98,7 @@ impl Cluster {
             nodes: Vec::new(),
             placement: PlacementSettings::default(),
             disks_each: 1,
-            clock: Arc::default(),
+            clocks: Default::default(),
             directory: tempfile::tempdir().unwrap(),
         }
     }
@@ -115,6 +115,23 @@ impl Cluster {
         self
     }
 
+    fn skew_clocks(&self, nodes: impl IntoIterator<Item = u64>, seconds: i64) {
+        for node in nodes {
+            self.clocks[node as usize - 1]
+                .0
+                .store(seconds, Ordering::Relaxed);
+        }
+    }
+
+    /// Until the timestamps are within ten seconds of the node's clock, or beyond it.
+    async fn until_timestamps_follow(&self, node: u64) {
+        eventually("timestamps follow the clock", async || {
+            let now = self.clocks[node as usize - 1].now_nanos();
+            self.master(node).timestamp().await.unwrap().0 > now - 10_000_000_000
+        })
+        .await;
+    }
+
     fn directories(&self, node: u64) -> Vec<PathBuf> {
         let path = |disk| self.directory.path().join(format!("{node}-{disk}"));
         (0..self.disks_each).map(path).collect()
@@ -126,7 +143,7 @@ impl Cluster {
         ClusterSettings {
             directories: self.directories(node),
             disk: Arc::new(VolatileDisk::default()),
-            clock: self.clock.clone(),
+            clock: self.clocks[node as usize - 1].clone(),
             peer_address: network.address().to_string(),
             network,
             join: running

@@ -27,11 +27,12 @@ async fn one_survivor_of_three_becomes_the_cluster_and_the_others_are_shut_out()
     let mut cluster = Cluster::of(3).await;
     let dataspace = cluster.create(3).await;
     cluster.until_replicated(3).await;
-    cluster.clock.0.store(86_400, Ordering::Relaxed);
+    cluster.skew_clocks(1..=3, 86_400);
+    cluster.until_timestamps_follow(3).await;
     let before = cluster.master(3).timestamp().await.unwrap();
     cluster.create(1).await;
     cluster.until_replicated(3).await;
-    cluster.clock.0.store(0, Ordering::Relaxed);
+    cluster.skew_clocks(1..=3, 0);
     let addresses = cluster.settings(3).join;
     for node in 1..=3 {
         cluster.crash(node).await;

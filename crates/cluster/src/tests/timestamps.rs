@@ -13,7 +13,8 @@ async fn timestamps_are_distinct_and_rise_through_failovers_and_clock_jumps() {
     let mut cluster = Cluster::of(3).await;
     let mut last = CommitTs::MIN;
     for offset in [0, -3600, 10 * YEAR, 0] {
-        cluster.clock.0.store(offset, Ordering::Relaxed);
+        cluster.skew_clocks(1..=3, offset);
+        cluster.until_timestamps_follow(1).await;
         let taking = (0..300).map(|turn| cluster.master(1 + turn % 3).snapshot());
         let snapshots = join_all(taking).await.into_iter();
         let distinct: BTreeSet<_> = snapshots.map(|it| it.unwrap().timestamp()).collect();
@@ -27,6 +28,19 @@ async fn timestamps_are_distinct_and_rise_through_failovers_and_clock_jumps() {
         assert!(std::mem::replace(&mut last, timestamp) < timestamp);
         cluster.start(leader).await;
     }
+}
+
+#[tokio::test]
+async fn one_clock_that_jumps_ahead_is_not_followed() {
+    let mut cluster = Cluster::of(3).await;
+    let leader = cluster.leader().await;
+    cluster.skew_clocks([leader], YEAR);
+    let in_a_minute = CommitTs(SystemClock.now_nanos() + 60_000_000_000);
+    assert!(cluster.master(leader).timestamp().await.unwrap() < in_a_minute);
+
+    cluster.crash(leader).await;
+    cluster.until_timestamps_follow(leader % 3 + 1).await;
+    assert!(cluster.any().timestamp().await.unwrap() < in_a_minute);
 }
 
 #[tokio::test]

@@ -3,8 +3,12 @@
 //! Each is below a *limit* that has been committed to the master's log, and a new leader begins at
 //! that limit. The limit is raised while half of its lead is left, so a busy cluster never waits
 //! for the log, and an idle one writes nothing.
+//!
+//! Timestamps never come back from a clock that jumped ahead. So where the master has followers, the
+//! leader believes its own clock only as far as another node's bears it out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use albireo_storage::Clock;
 use albireo_types::CommitTs;
@@ -21,6 +25,9 @@ const COUNT_LEAD: u64 = 10_000_000;
 
 /// The start of the year 2200. A clock beyond it is not followed, so that room is left to count in.
 const LAST_BELIEVABLE_TIME: u64 = 7_258_118_400_000_000_000;
+
+/// How far the clock may be ahead of the last reading of another node's.
+const CLOCK_TOLERANCE: u64 = 5_000_000_000;
 
 /// How many timestamps are wanted at once.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -49,6 +56,8 @@ pub(crate) struct Grant {
 
 pub(crate) struct TimestampSource {
     clock: Arc<dyn Clock>,
+    /// The clock is followed up to this time.
+    ceiling: AtomicU64,
     position: Mutex<Position>,
 }
 
@@ -75,15 +84,24 @@ impl TimestampSource {
         };
         TimestampSource {
             clock,
+            ceiling: AtomicU64::new(u64::MAX),
             position: Mutex::new(position),
         }
     }
 
+    /// Takes the latest time that another node's clock has shown, or `None` to trust this one's alone.
+    pub fn corroborate(&self, time: Option<u64>) {
+        let ceiling = time.map_or(u64::MAX, |time| time.saturating_add(CLOCK_TOLERANCE));
+        self.ceiling.store(ceiling, Ordering::Relaxed);
+    }
+
     #[inline]
     fn now(&self) -> u64 {
-        Some(self.clock.now_nanos())
-            .filter(|&now| now < LAST_BELIEVABLE_TIME)
-            .unwrap_or(0)
+        let now = self
+            .clock
+            .now_nanos()
+            .min(self.ceiling.load(Ordering::Relaxed));
+        if now < LAST_BELIEVABLE_TIME { now } else { 0 }
     }
 
     #[inline]
