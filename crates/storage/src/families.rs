@@ -180,8 +180,8 @@ fn family_options(memory: &Shared, table: &BlockBasedOptions) -> Options {
     options.set_max_write_buffer_number(4);
     // A large update adds a file to level 0 for each chunk. They do not overlap one another, so reads hardly suffer,
     // whereas RocksDB's usual limits would stop every commit until they were compacted.
-    options.set_level_zero_slowdown_writes_trigger(256);
-    options.set_level_zero_stop_writes_trigger(512);
+    options.set_level_zero_slowdown_writes_trigger(4096);
+    options.set_level_zero_stop_writes_trigger(8192);
     options
 }
 

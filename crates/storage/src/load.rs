@@ -278,6 +278,7 @@ impl Store {
             self.ingest(&self.writable_family(space)?, paths)?;
             failpoint::pass("load.after_ingestion");
         }
+        self.gather_level_zero()?;
         Ok(chunks)
     }
 

@@ -7,6 +7,7 @@ use std::ops::ControlFlow;
 
 use albireo_types::{CommitTs, Result};
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use crate::entries::Entries;
 use crate::keyspace::{KeyRange, Keyspace, PREFIX_LENGTH};
@@ -22,14 +23,14 @@ pub struct Version<'a> {
 }
 
 /// The last commit that wrote a key. `value` is `None` if it deleted the key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Newest {
     pub value: Option<Bytes>,
     pub committed: CommitTs,
 }
 
 /// One key's change in one commit. `value` is `None` for a deletion.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommittedChange {
     pub committed: CommitTs,
     pub space: Keyspace,

@@ -6,11 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use albireo_types::Result;
-use rocksdb::{IngestExternalFileOptions, SstFileWriter};
+use rocksdb::{IngestExternalFileOptions, SstFileWriter, properties};
 
 use crate::disk::Disk;
 use crate::families::{Family, rocks_error};
+use crate::keyspace::PREFIX_LENGTH;
 use crate::store::Store;
+
+/// More files than this on level 0 are the work of a load, not of flushes.
+const CROWDED_LEVEL_ZERO: u64 = 16;
+
+/// Keys that are too short to be stored keys, below and above all of those.
+const OUTERMOST_KEYS: [&[u8]; 2] = [&[], &[0xff; PREFIX_LENGTH - 1]];
 
 /// A name in the staging directory. A file that still has it is deleted on drop, or else at the next start.
 pub(crate) struct StagingFile {
@@ -74,6 +81,26 @@ impl Store {
             .inner
             .disk
             .sync_directory(&self.inner.staging_directory)?)
+    }
+
+    /// Files that overlap stored keys land on level 0. RocksDB would compact those that do not overlap one another one
+    /// at a time, and rewrite its previous output with each. One more file that spans them all makes it take them
+    /// together.
+    pub(crate) fn gather_level_zero(&self) -> Result<()> {
+        let placing = self.lock_families();
+        let mut batch = self.batch();
+        for family in self.all_families() {
+            if self.property(&family, &properties::num_files_at_level(0))? > CROWDED_LEVEL_ZERO {
+                for key in OUTERMOST_KEYS {
+                    batch.writes.delete_cf(&family, key);
+                }
+            }
+        }
+        if batch.is_empty() {
+            return Ok(());
+        }
+        batch.write()?;
+        self.flush_families(false, &placing)
     }
 
     /// Moves files in. They are durable at once, ahead of the batches still in memory.

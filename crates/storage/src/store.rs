@@ -203,7 +203,7 @@ impl Store {
         Ok(())
     }
 
-    fn property(&self, family: &Family, name: &properties::PropName) -> Result<u64> {
+    pub(crate) fn property(&self, family: &Family, name: &properties::PropName) -> Result<u64> {
         let value = self.checked(self.db().property_int_value_cf(family, name))?;
         Ok(value.unwrap_or(0))
     }
@@ -271,7 +271,7 @@ impl Store {
         self.note_flushes()
     }
 
-    fn all_families(&self) -> Vec<Family> {
+    pub(crate) fn all_families(&self) -> Vec<Family> {
         let families = &self.inner.families;
         let mut all = self.index_families();
         all.extend(
@@ -286,7 +286,7 @@ impl Store {
         all
     }
 
-    fn flush_families(&self, wait: bool, _: &Placing<'_>) -> Result<()> {
+    pub(crate) fn flush_families(&self, wait: bool, _: &Placing<'_>) -> Result<()> {
         let families = self.all_families();
         let families: Vec<_> = families.iter().collect();
         let mut options = FlushOptions::default();

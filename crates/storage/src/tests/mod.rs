@@ -355,6 +355,47 @@ fn a_load_whose_file_is_missing_does_not_commit() {
 }
 
 #[test]
+fn the_many_files_of_a_large_update_are_compacted_together() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = open(directory.path());
+    // The chunks of the second load end at other keys than those of the first.
+    for (load, chunk_keys) in [(1, 50), (2, 47)] {
+        let keys: Vec<u32> = (0..3000).collect();
+        let mut batch = store.batch();
+        for (keys, sequence) in keys.chunks(chunk_keys).zip(0..) {
+            let mut writes = Entries::new();
+            for key in keys {
+                writes.push(&key.to_be_bytes(), &[load as u8]);
+            }
+            let name = (SHARD, LoadId(load), sequence);
+            store.stage_chunk(&mut batch, name, ROWS, &writes).unwrap();
+        }
+        batch.write().unwrap();
+        let mut batch = store.batch();
+        store
+            .commit_load(&mut batch, LoadId(load), CommitTs(load))
+            .unwrap();
+        batch.write().unwrap();
+    }
+    store.db().wait_for_compact(&Default::default()).unwrap();
+
+    // Each file takes a number: 188 were moved in, and compacting them one by one would make some 60 more.
+    let files = store.db().live_files().unwrap();
+    let number = |name: &str| {
+        name.trim_matches(|c: char| !c.is_ascii_digit())
+            .parse::<u64>()
+    };
+    let last = files.iter().map(|file| number(&file.name).unwrap()).max();
+    assert!(last < Some(188 + 45), "{last:?}");
+    assert!(
+        scan(&store, false, 1)
+            .iter()
+            .all(|(_, value)| *value == [1])
+    );
+    assert_eq!(scan(&store, false, 2).len(), 3000);
+}
+
+#[test]
 fn an_unknown_format_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     drop(open(directory.path()));

@@ -174,6 +174,7 @@ impl Import {
         failpoint::pass("import.after_removal");
 
         self.ingest()?;
+        store.gather_level_zero()?;
         failpoint::pass("import.after_ingestion");
 
         let mut batch = store.batch();
