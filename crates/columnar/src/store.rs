@@ -32,7 +32,7 @@ pub struct ColumnStore {
     upkeep: Arc<Upkeep>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct SegmentInfo {
     pub space: Keyspace,
     pub id: u64,
