@@ -21,7 +21,7 @@ from servers import Cluster, Node
 # pgbench ends a client whose commit has an unknown outcome, so it is started again this often.
 SLICE_SECONDS = 5
 NODE_BYTES = """
-    select coalesce((select sum(bytes) from albireo.shards where nodes.id = any(replicas)), 0) bytes
+    select coalesce((select sum(bytes) from albireo.shards where nodes.id = any(shards.replicas)), 0) bytes
     from albireo.nodes nodes where id <> {gone}
 """
 IMBALANCE = f"select max(bytes) / avg(bytes) from ({NODE_BYTES}) nodes"
