@@ -9,7 +9,7 @@ use albireo_columnar::ColumnSettings;
 use albireo_engine::{Engine, fiber};
 use albireo_rpc::Network;
 use albireo_txn::{Database, DatabaseSettings};
-use albireo_types::MemoryBudget;
+use albireo_types::{MemoryBudget, SqlState};
 use albireo_wire::{Server, ServerSettings, listen, password_verifier};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -69,11 +69,15 @@ pub async fn run(settings: Settings) -> Result<()> {
     // Until here a signal simply ends the process, which recovery allows at any moment.
     let mut signals = StopSignals::new()?;
     announce(&database, &directories, &addresses);
-    tokio::select! {
+    let removal = tokio::select! {
         never = server.accept(&sql_listener) => match never {},
-        failure = database.failure() => return Err(failure.into()),
-        () = signals.next() => tracing::info!("shutting down"),
-    }
+        failure = database.failure() => match failure.state {
+            SqlState::INVALID_AUTHORIZATION_SPECIFICATION => Some(failure),
+            _ => return Err(failure.into()),
+        },
+        () = signals.next() => None,
+    };
+    tracing::info!("shutting down");
     drop(sql_listener);
 
     let shut_down = async {
@@ -82,9 +86,15 @@ pub async fn run(settings: Settings) -> Result<()> {
         stopped.and(database.close().await)
     };
     tokio::select! {
-        result = shut_down => Ok(result?),
+        result = shut_down => result?,
         () = signals.next() => anyhow::bail!("stopped by a second signal; the next start will replay the log"),
     }
+    if let Some(removal) = removal {
+        // A supervisor would start it again at once, only to have it refused.
+        tracing::warn!("{removal}; it serves nothing more, and can be stopped");
+        signals.next().await;
+    }
+    Ok(())
 }
 
 /// Each connection and each data file takes a descriptor, and the usual soft limit is 1024.

@@ -60,7 +60,7 @@ pub struct Options {
 
     /// Replicas of each shard, 3 or 5; read at founding only [default: 3]
     #[arg(long, env = "ALBIREO_REPLICAS", value_name = "COUNT")]
-    replicas: Option<usize>,
+    replicas: Option<u8>,
 
     /// How long a node may be silent before its replicas are rebuilt elsewhere [default: 60s]
     #[arg(long, env = "ALBIREO_DEAD_AFTER", value_name = "TIME")]
@@ -134,7 +134,7 @@ pub struct Settings {
     pub peer_listen: SocketAddr,
     pub advertise: Option<String>,
     pub join: Vec<String>,
-    pub replicas: usize,
+    pub replicas: u8,
     pub placement: PlacementSettings,
     pub zone: Option<String>,
     pub memory_bytes: usize,

@@ -100,6 +100,12 @@ pub(crate) async fn admit(shared: &Shared, socket: TcpStream) -> Result<(Socket,
                 verdict: Err(wrong_key(&address)),
             },
         };
+        if let Ok(Hello {
+            from: Some(from), ..
+        }) = &hello
+        {
+            shared.faults.may_answer(from.node).await;
+        }
         // Even a dialer of another version is answered, so that it learns this one.
         write(&mut socket, &welcome).await?;
         Ok((socket, hello?, welcome.verdict))

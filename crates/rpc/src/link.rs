@@ -221,7 +221,11 @@ impl Link {
             match handshake::dial(&shared, &address, Some(self.peer), None).await {
                 Ok(socket) => {
                     let cause = self.carry(&shared, socket).await;
-                    tracing::info!("lost the connection to node {}: {cause}", self.peer);
+                    tracing::info!(
+                        "lost the connection to node {}: {}",
+                        self.peer,
+                        cause.kind()
+                    );
                     pause = FIRST_REDIAL;
                 }
                 Err(error) => self.note_failure(error),

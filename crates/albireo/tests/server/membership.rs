@@ -105,7 +105,7 @@ async fn replicas_lie_in_distinct_zones_and_five_survive_the_loss_of_two() {
         &client,
         "SELECT bool_and(zones = 3 AND replicas = CASE WHEN has_five THEN 5 ELSE 3 END) FROM (
              SELECT count(DISTINCT zone) AS zones, count(*) AS replicas, bool_or('five' = ANY(tables)) AS has_five
-             FROM albireo.shards JOIN albireo.nodes ON nodes.id = ANY(replicas) GROUP BY shards.id) shards",
+             FROM albireo.shards JOIN albireo.nodes ON nodes.id = ANY(shards.replicas) GROUP BY shards.id) shards",
     )
     .await;
     until(

@@ -211,20 +211,14 @@ async fn unknown_format_versions_are_refused_and_harm_nothing() {
     rows(&node.connect().await, "CREATE TABLE t AS SELECT 7 AS a").await;
     assert!(node.stop(Signal::TERM).success());
 
-    for name in [
-        "FORMAT",
-        "rows/FORMAT",
-        "master/identity",
-        "master/state",
-        "log",
-    ] {
+    for name in ["FORMAT", "rows/FORMAT", "identity", "master", "log"] {
         let mut path = node.path("data").join(name);
         if path.is_dir() {
             let paths = fs::read_dir(path)
                 .unwrap()
                 .map(|entry| entry.unwrap().path());
             path = paths
-                .filter(|path| path.extension().unwrap() == "log")
+                .filter(|path| path.extension() == Some("log".as_ref()))
                 .max()
                 .unwrap();
         }

@@ -38,7 +38,8 @@ async fn finish_without_the_disk(mut trial: Trial) {
         "SELECT count(*) = 1 FROM albireo.disks WHERE NOT healthy",
     )
     .await;
-    until(&client, "SELECT bool_and(replicas = (SELECT count(*) FROM albireo.shards) AND is_master) FROM albireo.nodes").await;
+    until(&client, "SELECT bool_and(is_master) FROM albireo.nodes").await;
+    trial.cluster.wait_for_replicas().await;
     trial.cluster.nodes[2].kill();
     trial.workload.progress(100).await;
     assert!(trial.cluster.nodes[VICTIM].is_running());
