@@ -124,12 +124,12 @@ impl Transaction {
         mode: LockMode,
     ) -> Result<Vec<Locked>> {
         self.register_with(view);
-        let is_large = self.is_large_writer(space, 0);
+        let is_large = self.is_large_writer(space);
         let rows = match self.locks.locking {
             Locking::Optimistic if !is_large => self.defer_run(view, space, keys, mode).await?,
             _ => self.lock_run(view, space, keys, mode, is_large).await?,
         };
-        self.is_large_writer(space, rows.len());
+        self.count_locks(space, rows.len());
         Ok(rows)
     }
 

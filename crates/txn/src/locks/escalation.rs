@@ -59,15 +59,18 @@ impl Escalation {
 }
 
 impl Transaction {
-    /// Counts `keys` that are about to be locked, and tells whether ranges should be locked instead.
     #[inline]
-    pub(super) fn is_large_writer(&mut self, space: Keyspace, keys: usize) -> bool {
-        if self.buffer.lock_bytes < self.database.bulk_settings().lock_bytes {
-            return false;
+    pub(super) fn count_locks(&mut self, space: Keyspace, keys: usize) {
+        if self.buffer.lock_bytes >= self.database.bulk_settings().lock_bytes {
+            *self.locks.escalation.excess.entry(space).or_default() += keys;
         }
-        let excess = self.locks.escalation.excess.entry(space).or_default();
-        *excess += keys;
-        *excess > SPARED_KEYS
+    }
+
+    /// Whether ranges should be locked instead of keys.
+    #[inline]
+    pub(super) fn is_large_writer(&self, space: Keyspace) -> bool {
+        let excess = self.locks.escalation.excess.get(&space);
+        excess.is_some_and(|&keys| keys > SPARED_KEYS)
     }
 
     /// Locks a range that has `key` in it, unless the transaction holds one.

@@ -131,7 +131,8 @@ impl Transaction {
             at,
         } = lock;
         self.register_with(view);
-        let is_large = self.is_large_writer(space, 1);
+        self.count_locks(space, 1);
+        let is_large = self.is_large_writer(space);
         if self.locks.locking == Locking::Optimistic && wait == WaitPolicy::Block && !is_large {
             return Box::pin(self.lock_optimistically(lock, if_visible)).await;
         }
@@ -218,7 +219,8 @@ impl Transaction {
     /// Locks the keys of `entries`, and returns the sorted indexes of those that have a committed value.
     pub(crate) async fn claim(&mut self, space: Keyspace, entries: &Entries) -> Result<Vec<usize>> {
         self.register().await?;
-        let as_range = self.is_large_writer(space, entries.len());
+        self.count_locks(space, entries.len());
+        let as_range = self.is_large_writer(space);
         if !as_range {
             let key_bytes: usize = entries.keys().map(<[u8]>::len).sum();
             self.buffer
