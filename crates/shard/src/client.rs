@@ -9,6 +9,7 @@ use albireo_storage::{Bounds, KeyRange};
 use albireo_types::{Error, NodeId, ShardId, SqlState};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Shard;
@@ -32,7 +33,9 @@ pub enum ShardClient {
 }
 
 /// A request whose answer nobody needs. If it is lost, recovery does its work later.
-pub trait Notice: ShardRequest {
+pub trait Notice: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {
+    const NOTICE_NAME: &'static str;
+
     fn deliver(&self, shard: &Shard);
 }
 
@@ -65,12 +68,14 @@ impl ShardClient {
                 network,
                 node,
                 shard,
-            } => network.send(*node, &Addressed::new(*shard, request)),
+            } => network.send(*node, &Posted(*shard, request)),
         }
     }
 }
 
 impl Notice for Release {
+    const NOTICE_NAME: &'static str = "shard.notice.release";
+
     fn deliver(&self, shard: &Shard) {
         if let Some(tenure) = shard.tenure() {
             tenure.release(self.transaction);
@@ -79,6 +84,8 @@ impl Notice for Release {
 }
 
 impl Notice for ReleaseFrom {
+    const NOTICE_NAME: &'static str = "shard.notice.release_from";
+
     fn deliver(&self, shard: &Shard) {
         if let Some(tenure) = shard.tenure() {
             tenure.locks.roll_back(self.transaction, self.rollback);
@@ -87,11 +94,21 @@ impl Notice for ReleaseFrom {
 }
 
 impl Notice for Resolve {
+    const NOTICE_NAME: &'static str = "shard.notice.resolve";
+
     fn deliver(&self, shard: &Shard) {
         if let Some(tenure) = shard.tenure() {
             tenure.resolve(self);
         }
     }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Posted<N>(ShardId, N);
+
+impl<N: Notice> albireo_rpc::Request for Posted<N> {
+    const NAME: &'static str = N::NOTICE_NAME;
+    type Reply = ();
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -165,11 +182,15 @@ impl Tickets {
 
 /// Answers other nodes' requests to the replicas of `host`.
 pub(crate) fn serve(host: &ShardHost) {
-    serve_each(&Service {
+    let service = Service {
         network: host.network().clone(),
         host: host.downgrade(),
         tickets: Arc::default(),
-    });
+    };
+    serve_each(&service);
+    service.accept::<Release>();
+    service.accept::<ReleaseFrom>();
+    service.accept::<Resolve>();
 }
 
 pub(crate) struct Service {
@@ -179,6 +200,16 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    fn accept<N: Notice>(&self) {
+        let host = self.host.clone();
+        self.network.serve(move |_, Posted::<N>(id, notice)| {
+            if let Some(shard) = host.upgrade().and_then(|host| host.get(id)) {
+                notice.deliver(&shard);
+            }
+            std::future::ready(Ok(()))
+        });
+    }
+
     pub fn serve<R: ShardRequest>(&self) {
         let (host, tickets) = (self.host.clone(), self.tickets.clone());
         self.network.serve(move |from, addressed: Addressed<R>| {

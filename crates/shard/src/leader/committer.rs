@@ -73,17 +73,25 @@ impl Entry {
 
 impl Flights {
     pub(super) fn call_committer(&self, board: MutexGuard<'_, Board>) {
-        let has_work = !board.queue.is_empty() && board.entries_in_flight < ENTRIES_IN_FLIGHT;
+        let has_work = board.is_urgent && board.entries_in_flight < ENTRIES_IN_FLIGHT;
         drop(board);
         if has_work {
             self.has_work.notify_one();
         }
     }
 
+    /// Has the resolutions that wait for a ride logged now.
+    pub(super) fn hurry(&self) {
+        if let Ok(mut board) = self.board() {
+            board.is_urgent = !board.queue.is_empty();
+            self.call_committer(board);
+        }
+    }
+
     /// Takes the next entry's work off the queue, and marks its flights.
     fn next_entry(&self) -> Option<Entry> {
         let mut board = self.board().ok()?;
-        if board.queue.is_empty() || board.entries_in_flight >= ENTRIES_IN_FLIGHT {
+        if !board.is_urgent || board.entries_in_flight >= ENTRIES_IN_FLIGHT {
             return None;
         }
         board.entries_in_flight += 1;
@@ -109,6 +117,7 @@ impl Flights {
                 }
             }
         }
+        board.is_urgent = !board.queue.is_empty();
         Some(entry)
     }
 }
@@ -259,6 +268,7 @@ impl Tenure {
         board
             .queue
             .push_back(Work::Decided(flight.clone(), decision));
+        board.is_urgent |= flight.decided_at().is_none();
     }
 
     /// Starts to resolve an attempt, and returns its flight if it has one here.

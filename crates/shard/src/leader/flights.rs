@@ -10,7 +10,8 @@
 //! Flights that are still queued will get a higher timestamp, and concern no present reader.
 //!
 //! A prepared flight that is decided to commit can no longer fail, and its resolution is ahead of all later flights in
-//! the log. So it frees its locks at once, and until it is applied its rows are read from here.
+//! the log. So it frees its locks at once, and until it is applied its rows are read from here. Its resolution needs
+//! no entry of its own: it stays queued until the next commit, a scan of its rows or recovery's patrol comes by.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -43,6 +44,7 @@ pub(super) enum Stage {
     Abandoned,
 }
 
+#[derive(Clone)]
 pub(super) struct Progress {
     pub stage: Stage,
     pub prepared_at: Option<CommitTs>,
@@ -122,56 +124,33 @@ impl Flight {
         self.part.load().is_none() && self.part.locks.exclusive.is_empty()
     }
 
-    fn decided_at(&self) -> Option<CommitTs> {
+    /// Its commit timestamp, if it has freed its locks and is not applied.
+    pub fn decided_at(&self) -> Option<CommitTs> {
         match self.progress.lock().stage {
             Stage::Resolving(Decision::Commit(at)) if self.releases_early() => Some(at),
             _ => None,
         }
     }
 
-    async fn until<T>(&self, reached: impl Fn(&Progress) -> Option<T>) -> T {
-        loop {
-            let moved = self.moved.notified();
-            let result = reached(&self.progress.lock());
-            match result {
-                Some(result) => return result,
-                None => moved.await,
-            }
-        }
-    }
-
-    /// Waits until it has ended, or `suffices`.
-    async fn wait(&self, suffices: impl Fn(&Stage) -> bool) -> Answer<()> {
-        self.until(|progress| match &progress.stage {
-            Stage::Abandoned => Some(Err(Redirect::Busy.into())),
-            Stage::Ended(_) => Some(Ok(())),
-            stage => suffices(stage).then_some(Ok(())),
-        })
-        .await
-    }
-
-    pub async fn ended(&self) -> Answer<()> {
-        self.wait(|_| false).await
-    }
-
-    /// Waits until whatever is admitted next follows its resolution in the log.
-    pub async fn decided(&self) -> Answer<()> {
-        self.wait(|stage| matches!(stage, Stage::Resolving(_)))
-            .await
-    }
-
     /// The answer to its own request: the commit or prepare timestamp.
     pub async fn answer(&self) -> Answer<CommitTs> {
-        self.until(|progress| match (&progress.stage, progress.prepared_at) {
-            (_, Some(at)) => Some(Ok(at)),
-            (Stage::Ended(answer), _) => Some(answer.clone()),
-            (Stage::Abandoned, _) => Some(Err(Rejection::Unanswered(Error::new(
-                SqlState::STATEMENT_COMPLETION_UNKNOWN,
-                "the shard's leader changed during the commit",
-            )))),
-            _ => None,
-        })
-        .await
+        loop {
+            let moved = self.moved.notified();
+            let Progress {
+                stage, prepared_at, ..
+            } = self.progress.lock().clone();
+            match (stage, prepared_at) {
+                (_, Some(at)) => return Ok(at),
+                (Stage::Ended(answer), _) => return answer,
+                (Stage::Abandoned, _) => {
+                    return Err(Rejection::Unanswered(Error::new(
+                        SqlState::STATEMENT_COMPLETION_UNKNOWN,
+                        "the shard's leader changed during the commit",
+                    )));
+                }
+                _ => moved.await,
+            }
+        }
     }
 }
 
@@ -184,6 +163,8 @@ pub(super) enum Work {
 pub(super) struct Board {
     pub flights: Vec<Arc<Flight>>,
     pub queue: VecDeque<Work>,
+    /// Somebody waits for the queue. Otherwise it holds only resolutions that can ride with the next commit.
+    pub is_urgent: bool,
     pub entries_in_flight: usize,
     /// A watch ends when the last reference to it outside this list is dropped.
     watches: Vec<Weak<Watch>>,
@@ -281,12 +262,41 @@ impl Flights {
 
     #[inline]
     pub fn select(&self, wanted: impl Fn(&Flight) -> bool) -> Selection {
-        if self.count.load(Ordering::SeqCst) == 0 {
+        if self.is_empty() {
             return Selection::new();
         }
         let board = self.board.lock();
         let selected = board.flights.iter().filter(|flight| wanted(flight));
         selected.cloned().collect()
+    }
+
+    /// Waits until a flight has ended, or its stage `suffices`.
+    async fn wait(&self, flight: &Flight, suffices: impl Fn(&Stage) -> bool) -> Answer<()> {
+        loop {
+            let moved = flight.moved.notified();
+            match flight.stage() {
+                Stage::Abandoned => return Err(Redirect::Busy.into()),
+                Stage::Ended(_) => return Ok(()),
+                stage if suffices(&stage) => return Ok(()),
+                Stage::Resolving(_) => self.hurry(),
+                _ => {}
+            }
+            moved.await;
+        }
+    }
+
+    pub async fn ended(&self, flight: &Flight) -> Answer<()> {
+        self.wait(flight, |_| false).await
+    }
+
+    /// Waits until whatever is admitted next follows the flight's resolution in the log.
+    pub async fn decided(&self, flight: &Flight) -> Answer<()> {
+        self.wait(flight, |stage| matches!(stage, Stage::Resolving(_)))
+            .await
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count.load(Ordering::SeqCst) == 0
     }
 
     /// Returns once every commit at or below `at` that `matters` is applied.
@@ -299,7 +309,7 @@ impl Flights {
         let is_wanted =
             |flight: &Flight| flight.may_be_visible(at) && matters(&flight.part.changes);
         for flight in self.select(is_wanted) {
-            flight.wait(|_| !flight.may_be_visible(at)).await?;
+            self.wait(&flight, |_| !flight.may_be_visible(at)).await?;
         }
         Ok(())
     }
@@ -315,7 +325,7 @@ impl Flights {
                 !flight.may_be_visible(at)
                     || matches!(stage, Stage::Resolving(_)) && flight.releases_early()
             };
-            flight.wait(suffices).await?;
+            self.wait(&flight, suffices).await?;
         }
         Ok(())
     }
@@ -347,7 +357,7 @@ impl Flights {
         let is_wanted =
             |flight: &Flight| flight.decided_at().is_some() && matters(&flight.part.changes);
         for flight in self.select(is_wanted) {
-            flight.ended().await?;
+            self.ended(&flight).await?;
         }
         Ok(())
     }
@@ -400,6 +410,7 @@ impl Flights {
             .retain(|watch| watch.upgrade().is_some_and(|watch| watch.survives(changes)));
         board.flights.push(flight.clone());
         board.queue.push_back(Work::Admitted(flight.clone()));
+        board.is_urgent = true;
         self.count.store(board.flights.len(), Ordering::SeqCst);
         self.call_committer(board);
         Ok(None)

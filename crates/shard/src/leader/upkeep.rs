@@ -75,6 +75,11 @@ impl Tenure {
         self.decide(request.attempt, request.decision);
     }
 
+    /// Logs the resolutions that found no commit to ride with.
+    pub fn log_resolutions(&self) {
+        self.flights.hurry();
+    }
+
     pub(crate) fn contest(&self, flight: &Flight) {
         if flight.part.is_two_phase() {
             flight.is_contested.store(true, Ordering::Relaxed);

@@ -80,7 +80,7 @@ impl Tenure {
             .iter()
             .for_each(|writer| self.give_way(part, writer));
         for writer in writers {
-            writer.ended().await?;
+            self.flights.ended(&writer).await?;
         }
         let ranges = spans.iter().map(|(space, range)| (*space, range));
         match any_changed(self, ranges, *snapshot).await? {

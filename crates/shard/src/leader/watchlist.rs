@@ -27,12 +27,13 @@ impl Watchlist {
         tenures.iter().filter_map(|weak| weak.upgrade()).collect()
     }
 
-    /// Drops the tenures that have no holds, and waits until there is one that has. For one caller only.
+    /// Drops the tenures that have no holds or flights, and waits until one has some. For one caller only.
     pub async fn activity(&self) {
         let is_active = |tenure: Arc<Tenure>| {
             // A hold that comes after the look finds the flag down, and lists its tenure again.
             tenure.is_listed.store(false, Ordering::SeqCst);
-            !tenure.locks.is_empty() && !tenure.is_listed.swap(true, Ordering::SeqCst)
+            let is_idle = tenure.locks.is_empty() && tenure.flights.is_empty();
+            !is_idle && !tenure.is_listed.swap(true, Ordering::SeqCst)
         };
         self.0
             .tenures

@@ -86,7 +86,7 @@ pub struct StageChunk {
     pub writes: Arc<Entries>,
 }
 
-/// Tells a participant how an attempt ended, and is answered once that is applied. A lost one only costs time.
+/// Tells a participant how an attempt ended. As a call, it is answered once that is applied.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Resolve {
     pub attempt: Attempt,

@@ -142,7 +142,6 @@ requests! {
     LockTable => lock_table -> Held;
     Relock => relock -> Held;
     ReleaseFrom => release_from -> ();
-    Release => release -> ();
     StageChunk => stage_chunk -> ();
     Commit => commit -> albireo_types::CommitTs, at_most_once = true;
     Resolve => resolve -> ();

@@ -115,7 +115,7 @@ impl Shard {
         failpoint::pass("commit.after_validation");
         while let Some(rival) = tenure.flights.admit(flight, watch.as_deref())? {
             tenure.give_way(part, &rival);
-            rival.decided().await?;
+            tenure.flights.decided(&rival).await?;
         }
         Ok(())
     }
@@ -123,7 +123,7 @@ impl Shard {
     pub(crate) async fn resolve(&self, request: &Resolve) -> Answer<()> {
         let tenure = self.serving(|_| true)?;
         match tenure.decide(request.attempt, request.decision) {
-            Some(flight) => flight.ended().await,
+            Some(flight) => tenure.flights.ended(&flight).await,
             None => Ok(()),
         }
     }
@@ -133,7 +133,11 @@ impl Shard {
         let tenure = self.serving(|bounds| anchor.is_in(bounds))?;
         while let Some(flight) = tenure.flights.find_or_refuse(attempt)? {
             match flight.answer().await {
-                Ok(at) if flight.part.is_two_phase() => return Ok(Status::Prepared(at)),
+                Ok(at) if flight.part.is_two_phase() => {
+                    return Ok(flight
+                        .decided_at()
+                        .map_or(Status::Prepared(at), Status::Committed));
+                }
                 Ok(at) => return Ok(Status::Committed(at)),
                 Err(_) => {}
             }
@@ -178,7 +182,7 @@ impl Shard {
                 && flight.part.changes.may_write_range(space, &range)
         };
         for flight in tenure.flights.select(is_earlier_writer) {
-            flight.ended().await?;
+            tenure.flights.ended(&flight).await?;
         }
         let command = Command::StageChunk {
             load: request.load,
@@ -228,7 +232,7 @@ impl Shard {
         let is_writer =
             |flight: &Flight| flight.part.changes.may_write_range(space, &KeyRange::ALL);
         for flight in tenure.flights.select(is_writer) {
-            flight.ended().await?;
+            tenure.flights.ended(&flight).await?;
         }
         tenure.log(Command::DropKeyspace(space)).await
     }
@@ -243,7 +247,7 @@ async fn end_earlier_attempt(tenure: &Tenure, attempt: Attempt) -> Answer<()> {
             return Err(already_running());
         }
         tenure.decide(known, Decision::Retry);
-        flight.ended().await?;
+        tenure.flights.ended(&flight).await?;
     }
     Ok(())
 }

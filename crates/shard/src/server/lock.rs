@@ -12,7 +12,7 @@ use crate::leader::{Flight, Tenure, any_changed};
 use crate::locks::Holding;
 use crate::protocol::{
     Answer, Changes, Claim, Held, Key, Lock, LockMany, LockMode, LockRange, LockReply, LockTable,
-    Lockable, LockedRow, Rejection, Release, ReleaseFrom, Relock, Relocked, TableIntent, TableLock,
+    Lockable, LockedRow, Rejection, ReleaseFrom, Relock, Relocked, TableIntent, TableLock,
     WaitPolicy,
 };
 
@@ -197,11 +197,6 @@ impl Shard {
         request.deliver(self);
         Ok(())
     }
-
-    pub(crate) async fn release(&self, request: &Release) -> Answer<()> {
-        request.deliver(self);
-        Ok(())
-    }
 }
 
 /// A client hears that its commit on several shards succeeded before they do, and must not then be told that its locks
@@ -215,7 +210,7 @@ async fn outwait_prepared(tenure: &Tenure, request: &Lock) -> Answer<()> {
     let prepared = tenure
         .flights
         .select(|flight| is_holder(flight) && flight.is_prepared());
-    let resolved = try_join_all(prepared.iter().map(|flight| flight.ended()));
+    let resolved = try_join_all(prepared.iter().map(|flight| tenure.flights.ended(flight)));
     let resolved = tokio::time::timeout(RESOLUTION_PATIENCE, resolved).await;
     resolved.ok().transpose()?;
     Ok(())

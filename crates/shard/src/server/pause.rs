@@ -101,7 +101,11 @@ async fn drain(tenure: &Tenure) -> Result<(), &'static str> {
     flights.iter().for_each(|flight| tenure.contest(flight));
     let all_ended = async {
         for flight in flights {
-            flight.ended().await.map_err(|_| "its leader changed")?;
+            tenure
+                .flights
+                .ended(&flight)
+                .await
+                .map_err(|_| "its leader changed")?;
         }
         Ok(())
     };

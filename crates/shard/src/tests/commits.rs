@@ -323,3 +323,32 @@ fn a_damaged_log_entry_is_an_error() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_resolution_rides_with_the_next_commit_unless_a_scan_needs_it() {
+    let rig = Rig::start(1).await;
+    let shard = rig.leader(0).await;
+    rig.put(0, "first").await;
+    let before = shard.group().applied_index();
+    for number in 1..=10 {
+        let actor = rig.begin();
+        let at = rig.ask(&actor.prepare(&[(number, "x")])).await.unwrap();
+        actor.resolve(Decision::Commit(at)).deliver(&shard);
+        assert_eq!(rig.get(number).await, "x");
+        assert_eq!(
+            rig.ask(&actor.inquire()).await.unwrap(),
+            Status::Committed(at)
+        );
+    }
+    assert_eq!(shard.group().applied_index(), before + 10);
+    let scan = Scan {
+        space: SPACE,
+        range: KeyRange::ALL,
+        routing: KeyRange::ALL,
+        reverse: false,
+        at: rig.now(),
+        max_rows: 100,
+    };
+    assert_eq!(rig.ask(&scan).await.unwrap().entries.len(), 11);
+    assert_eq!(shard.group().applied_index(), before + 11);
+}

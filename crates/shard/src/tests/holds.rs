@@ -115,7 +115,7 @@ async fn a_commit_that_is_dropped_at_any_point_leaks_no_lock() {
         }
         drop(commit);
         let transaction = actor.attempt.transaction;
-        rig.ask(&Release { transaction }).await.unwrap();
+        Release { transaction }.deliver(&shard);
         let expected = match rig.ask(&actor.inquire()).await.unwrap() {
             Status::Committed(_) => after,
             _ => before,

@@ -207,7 +207,7 @@ impl Rig {
         let mut actor = self.begin();
         let is_locked = waits(self.lock(&mut actor, number, LockMode::Update)).await;
         let transaction = actor.attempt.transaction;
-        self.ask_at(number, &Release { transaction }).await.unwrap();
+        Release { transaction }.deliver(&*self.leader(number).await);
         is_locked
     }
 

@@ -73,6 +73,7 @@ async fn patrol(database: WeakDatabase, watchlist: Watchlist, finisher: Finisher
             return;
         };
         let tenures = watchlist.tenures();
+        tenures.iter().for_each(|tenure| tenure.log_resolutions());
         let gone = coordinators::find_gone(&database, &tenures).await;
         for tenure in &tenures {
             gone.iter()
