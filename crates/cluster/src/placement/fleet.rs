@@ -80,6 +80,10 @@ impl FleetNode {
         stores.min_by_key(|store| (store.is_nearly_full, store.holding.weight()))
     }
 
+    fn can_copy(&self, shard: &ShardPicture) -> bool {
+        self.copying + copying_cost(shard) <= MOVE_BUDGET
+    }
+
     pub fn is_copying(&self) -> bool {
         self.copying > 0
     }
@@ -188,8 +192,10 @@ impl Fleet {
         nodes.filter(|node| node.zone == zone).count()
     }
 
-    /// The best store for a replica beside `others`. One of `started` has a copy under way.
-    pub fn best_home(&self, others: &[StoreId], started: &[StoreId]) -> Option<StoreId> {
+    /// The best store for a replica of `shard` beside `others`. A node that can copy it now comes
+    /// before an emptier one that cannot, so that a repair uses the whole cluster at once.
+    pub fn best_home(&self, shard: &ShardPicture, others: &[StoreId]) -> Option<StoreId> {
+        let started = &shard.route.learners;
         let zones = self.zones_of(others);
         let homes = self.nodes.iter().filter_map(|node| {
             if !node.takes_replicas() || others.iter().any(|store| store.node() == node.id) {
@@ -198,7 +204,12 @@ impl Fleet {
             let begun = node.stores.iter().find(|store| started.contains(&store.id));
             let store = begun.or_else(|| node.best_store())?;
             let crowding = zones.iter().filter(|&&zone| zone == node.zone).count();
-            let rank = (store.is_nearly_full, crowding, begun.is_none());
+            let rank = (
+                store.is_nearly_full,
+                crowding,
+                begun.is_none(),
+                !node.can_copy(shard),
+            );
             Some((rank, node.holding.weight(), store.id))
         });
         homes.min().map(|(.., store)| store)
@@ -211,7 +222,7 @@ impl Fleet {
 
     /// Counts the shard as moved to `stores`, unless a node involved is copying enough already.
     pub fn begin_move(&mut self, shard: &ShardPicture, stores: &[StoreId]) -> bool {
-        let is_spent = |node: &FleetNode| node.copying + copying_cost(shard) > MOVE_BUDGET;
+        let is_spent = |node: &FleetNode| !node.can_copy(shard);
         if copiers(shard, stores).any(|node| self.node(node).is_some_and(is_spent)) {
             return false;
         }
@@ -228,7 +239,7 @@ impl Fleet {
     /// Whether the shard's leader could begin a move, wherever to.
     pub fn can_send(&self, shard: &ShardPicture) -> bool {
         let leader = shard.leader.and_then(|store| self.node(store.node()));
-        leader.is_some_and(|node| node.copying + copying_cost(shard) <= MOVE_BUDGET)
+        leader.is_some_and(|node| node.can_copy(shard))
     }
 
     fn note_copying(&mut self, shard: &ShardPicture, stores: &[StoreId]) {

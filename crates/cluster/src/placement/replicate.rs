@@ -103,7 +103,7 @@ fn better_members(
     voters.sort_by_key(|&store| Some(store) != shard.leader);
     voters.truncate(target);
     while voters.len() < target
-        && let Some(home) = fleet.best_home(&voters, learners)
+        && let Some(home) = fleet.best_home(shard, &voters)
     {
         voters.push(home);
     }
@@ -120,28 +120,28 @@ fn better_members(
         voters = present[..].into();
     }
     if is_same(&voters, present) && shard.activity == Activity::Idle {
-        spread_over_zones(fleet, &mut voters, shard.leader);
+        spread_over_zones(fleet, shard, &mut voters);
     }
 
     let mut standbys = Stores::new();
     if voters.len() == 1 {
         let is_fit = |store: &StoreId| fleet.keeps(*store) && store.node() != voters[0].node();
         let kept = learners.iter().copied().find(is_fit);
-        standbys.extend(kept.or_else(|| fleet.best_home(&voters, &[])));
+        standbys.extend(kept.or_else(|| fleet.best_home(shard, &voters)));
     }
     let is_change = !is_same(&voters, present) || !is_same(&standbys, learners);
     is_change.then_some((voters, standbys))
 }
 
 /// Moves one voter out of the most crowded zone, if another has fewer by two.
-fn spread_over_zones(fleet: &Fleet, voters: &mut Stores, leader: Option<StoreId>) -> Option<()> {
+fn spread_over_zones(fleet: &Fleet, shard: &ShardPicture, voters: &mut Stores) -> Option<()> {
     let crowding = |store: StoreId, among: &[StoreId]| {
         let node = fleet.node(store.node());
         node.map_or(0, |node| fleet.count_in_zone(node.zone, among))
     };
     let (position, &crowded) = (voters.iter().enumerate())
-        .max_by_key(|&(_, &store)| (crowding(store, voters), Some(store) != leader))?;
-    let home = fleet.best_home(voters, &[])?;
+        .max_by_key(|&(_, &store)| (crowding(store, voters), Some(store) != shard.leader))?;
+    let home = fleet.best_home(shard, voters)?;
     let has_room = fleet.holder(home)?.has_room();
     if has_room && crowding(home, voters) + 1 < crowding(crowded, voters) {
         voters[position] = home;

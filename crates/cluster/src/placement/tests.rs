@@ -155,6 +155,15 @@ fn a_node_that_is_down_causes_no_move_until_it_is_dead() {
 }
 
 #[test]
+fn many_nodes_repair_at_once_although_one_is_the_emptiest() {
+    let mut cluster = grown(0, 20, 0);
+    cluster.add_dataspace(3, &[100 * MIB; 400]);
+    cluster.add_node(None, 1);
+    cluster.picture.nodes[7].condition = Condition::Dead;
+    assert!(cluster.round() >= 10);
+}
+
+#[test]
 fn whatever_happens_placement_comes_to_rest_with_every_rule_kept() {
     for seed in 0..40 {
         let mut cluster = grown(seed, 4, 60 * MIB);

@@ -23,7 +23,6 @@ use albireo_shard::host::Descriptor;
 use albireo_storage::KeyRange;
 use albireo_types::{DataspaceId, NodeId, ShardId, StoreId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use smallvec::SmallVec;
 
 use crate::messages::Hint;
 use crate::shared_map::SharedMap;
@@ -119,7 +118,8 @@ impl Route {
     }
 
     fn start(&self) -> Start {
-        (self.dataspace(), self.range().start[..].into())
+        let start = &self.range().start[..];
+        (head(self.dataspace(), start), start.into())
     }
 
     fn part(&self, start: &[u8], end: Option<&[u8]>) -> Arc<Route> {
@@ -140,8 +140,25 @@ impl Route {
     }
 }
 
-/// Short keys lie in the tree's nodes, so that a search follows few pointers.
-type Start = (DataspaceId, SmallVec<[u8; 16]>);
+/// A route's first key, after a number that sorts alike. That settles most comparisons, so a search
+/// follows few pointers.
+type Start = (u128, Arc<[u8]>);
+
+/// The dataspace and the first 12 bytes of the key.
+#[inline]
+fn head(dataspace: DataspaceId, key: &[u8]) -> u128 {
+    let mut head = [0; 16];
+    head[..4].copy_from_slice(&dataspace.0.to_be_bytes());
+    let length = key.len().min(12);
+    head[4..4 + length].copy_from_slice(&key[..length]);
+    u128::from_be_bytes(head)
+}
+
+#[inline]
+fn is_at_or_before(dataspace: DataspaceId, key: &[u8]) -> impl Fn(&Start) -> bool {
+    let wanted = head(dataspace, key);
+    move |(head, start)| *head < wanted || *head == wanted && **start <= *key
+}
 
 /// The routes of all dataspaces. A clone takes constant time, and a change logarithmic time.
 #[derive(Clone, Debug, Default)]
@@ -155,10 +172,10 @@ impl RouteTable {
     /// `None` only if the dataspace is unknown.
     #[inline]
     pub fn locate(&self, dataspace: DataspaceId, routing_key: &[u8]) -> Option<&Arc<Route>> {
-        let wanted = (dataspace, routing_key);
-        let floor = self.by_start.floor(|(id, key)| (*id, &key[..]) <= wanted);
-        let ((found, _), route) = floor?;
-        (*found == dataspace).then_some(route)
+        let (_, route) = self
+            .by_start
+            .floor(is_at_or_before(dataspace, routing_key))?;
+        (route.dataspace() == dataspace).then_some(route)
     }
 
     /// The routes that cover `range`, in order. There are none if the dataspace is unknown.
@@ -193,12 +210,13 @@ impl RouteTable {
         dataspace: DataspaceId,
         range: &KeyRange,
     ) -> impl Iterator<Item = &Arc<Route>> {
-        let wanted = (dataspace, &range.start[..]);
         self.by_start
-            .iter_from(|(id, key)| (*id, &key[..]) <= wanted)
-            .skip_while(move |((id, _), _)| *id < dataspace)
-            .take_while(move |((id, start), _)| *id == dataspace && range.ends_after(start))
+            .iter_from(is_at_or_before(dataspace, &range.start))
             .map(|(_, route)| route)
+            .skip_while(move |route| route.dataspace() < dataspace)
+            .take_while(move |route| {
+                route.dataspace() == dataspace && range.ends_after(&route.range().start)
+            })
             .filter(|route| route.range().overlaps(range))
     }
 

@@ -41,10 +41,13 @@ fn news_in_any_order_leaves_no_gap_and_ends_at_the_truth() {
         let mut news = Vec::new();
         for child in (2..40).map(ShardId) {
             let at = random.random_range(0..truth.len());
+            // Many agree in their first bytes, or differ only in length.
+            let mut key = vec![random.random_range(0..2); random.random_range(0..16)];
+            key.push(random.random_range(0..3));
             if random.random_bool(0.3) && at + 1 < truth.len() {
                 let right = truth.remove(at + 1);
                 truth[at] = truth[at].merge(&right).unwrap();
-            } else if let Some((left, right)) = truth[at].split(&[random.random()], child) {
+            } else if let Some((left, right)) = truth[at].split(&key, child) {
                 news.push(right.clone());
                 truth.splice(at..=at, [left, right]);
             }
