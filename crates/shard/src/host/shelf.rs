@@ -242,14 +242,15 @@ impl Shelf {
 
     /// Removes the rows that belong to nobody, but for those that the caller is about to replace. Blocks.
     pub fn sweep(&self, _: &Rearranging, spared: Option<&Sweep>) -> Result<()> {
-        let sweeps = Sweep::all(&self.rows)?;
+        let mut sweeps = Sweep::all(&self.rows)?;
+        sweeps.retain(|sweep| Some(sweep) != spared);
         if sweeps.is_empty() {
             return Ok(());
         }
         // Files go at once, so no crash may bring back the replica that they belonged to.
         self.rows.flush()?;
         failpoint::pass("sweep.after_flush");
-        for sweep in sweeps.iter().filter(|&sweep| Some(sweep) != spared) {
+        for sweep in &sweeps {
             sweep.run(&self.columns)?;
             failpoint::pass("sweep.after_remove");
             let mut batch = self.rows.batch();

@@ -153,9 +153,14 @@ impl SnapshotSink for Incoming {
         machine.standing.put_applied(&mut batch, 0);
         machine.empty(&mut record, Contents::Blank, batch)?;
         retire_others(&shelf, &incoming)?;
+        let has_old_rows = Sweep::all(&shelf.rows)?.contains(&unfinished);
         let mut batch = shelf.rows.batch();
         unfinished.put(&mut batch)?;
         batch.write()?;
+        // The import removes old files at once, but flushes by itself before it brings any in.
+        if has_old_rows {
+            shelf.rows.flush()?;
+        }
         shelf.sweep(&rearranging, Some(&unfinished))?;
         failpoint::pass("snapshot.after_clear");
 
