@@ -81,4 +81,6 @@ pub struct SharedScan {
     /// Sorted and disjoint.
     pub ranges: Vec<KeyRange>,
     pub at: CommitTs,
+    /// Of a large table without a shard key: ascending keys that divide its rows about evenly.
+    pub cuts: Vec<Vec<u8>>,
 }

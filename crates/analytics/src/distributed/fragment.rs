@@ -140,6 +140,9 @@ impl Cutter<'_> {
 
     fn assemble(&mut self, step: &Step, leaves: &mut Leaves) -> Plan {
         let mut plan = Plan::clone(&step.plan);
+        if let Site::Spread(spread) = &step.site {
+            plan.rows *= spread.share;
+        }
         if let Some(exchange) = step.exchange.clone() {
             let output = Output {
                 exchange,

@@ -13,6 +13,9 @@ use hashbrown::HashMap;
 /// A leader needs no round trip before it reads, so it gets its shards up to this much of an even load.
 const LEADERS_MARGIN: f64 = 1.05;
 
+/// A shard that holds less than this fraction of its table is read by one node.
+const SMALL_SHARD: f64 = 0.1;
+
 pub struct Team {
     pub coordinator: NodeId,
     /// In ascending order. Task `i` of a stage runs on the `i`th.
@@ -35,7 +38,7 @@ pub struct Division {
     pub missing_in_team: f64,
 }
 
-/// A shard that some scan reads.
+/// A shard that some scan reads, or a part of one.
 struct Piece {
     placement: Placement,
     /// Its fraction of the table.
@@ -61,7 +64,10 @@ impl Team {
         }
         // One look at the routes for each group, since a split between two looks would part equal keys.
         let groups = groups.into_values().map(|scans| {
-            let mut pieces = weigh(place(scans[0].1.space), coordinator);
+            let mut pieces = match scans[0].1 {
+                scan if scan.cuts.is_empty() => weigh(place(scan.space), coordinator),
+                scan => subdivide(place(scan.space), &scan.cuts, coordinator),
+            };
             pieces.retain(|piece| scans.iter().any(|(_, scan)| !piece.cut(scan).is_empty()));
             assign(&mut pieces, home);
             (scans, pieces)
@@ -136,6 +142,39 @@ fn weigh(placements: Vec<Placement>, coordinator: NodeId) -> Vec<Piece> {
         placement,
     };
     placements.into_iter().map(piece).collect()
+}
+
+/// An unsharded table lies in few shards, or in one. Each replica of a large one reads a part of it.
+fn subdivide(placements: Vec<Placement>, cuts: &[Vec<u8>], coordinator: NodeId) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    for placement in &placements {
+        for range in &placement.ranges {
+            let is_inside = |cut: &&Vec<u8>| range.start < **cut && range.ends_after(cut);
+            let inside: Vec<_> = cuts.iter().filter(is_inside).collect();
+            let buckets = inside.len() + 1;
+            let weight = buckets as f64 / (cuts.len() + placements.len()) as f64;
+            let most_parts = if weight < SMALL_SHARD { 1 } else { buckets };
+            let parts = placement.nodes.len().clamp(1, most_parts);
+            let mut start = range.start.clone();
+            for part in 1..=parts {
+                let end = match inside.get(part * buckets / parts - 1) {
+                    Some(&cut) => Some(cut.clone()),
+                    None => range.end.clone(),
+                };
+                let start = std::mem::replace(&mut start, end.clone().unwrap_or_default());
+                pieces.push(Piece {
+                    placement: Placement {
+                        ranges: vec![KeyRange { start, end }],
+                        nodes: placement.nodes.clone(),
+                        ..*placement
+                    },
+                    weight: weight / parts as f64,
+                    reader: coordinator,
+                });
+            }
+        }
+    }
+    pieces
 }
 
 /// The same placement always gives the same readers, so each node's cache keeps only its own part.
@@ -216,8 +255,39 @@ mod tests {
             storage: StorageId(storage),
             kind: KeyspaceKind::Rows,
         };
-        let at = CommitTs(1);
-        SharedScan { space, ranges, at }
+        SharedScan {
+            space,
+            ranges,
+            at: CommitTs(1),
+            cuts: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn the_replicas_of_an_unsharded_table_share_it() {
+        let keys =
+            |count: u8| (0..count).flat_map(|shard| (0..12).map(move |row| vec![shard, row]));
+        for count in [1, 2] {
+            let mut whole = scan(1, vec![KeyRange::ALL]);
+            whole.cuts = keys(count).filter(|key| key[1] > 0).collect();
+            let team = Team::new(NodeId(1), Some(NodeId(1)), &[(0, &whole)], |_| {
+                shards(count, 3)
+            });
+            let read = |ranges: &Vec<KeyRange>| -> Vec<_> {
+                keys(count)
+                    .filter(|key| ranges.iter().any(|it| it.contains(key)))
+                    .collect()
+            };
+            let parts: Vec<_> = team.divisions[&0].ranges.iter().map(read).collect();
+            assert!(
+                parts
+                    .iter()
+                    .all(|part| part.len() == 4 * usize::from(count))
+            );
+            let mut all = parts.concat();
+            all.sort();
+            assert_eq!(all, Vec::from_iter(keys(count)));
+        }
     }
 
     #[test]

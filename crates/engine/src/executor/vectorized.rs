@@ -7,16 +7,20 @@ use albireo_sql::explain::NodeActuals;
 use albireo_sql::optimizer::Statistics;
 use albireo_sql::plan::{Plan, Scan};
 use albireo_types::memory::MemoryBudget;
-use albireo_types::{Result, Value, column};
+use albireo_types::{Result, Value, column, key};
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema};
 use futures::TryStreamExt;
+use itertools::Itertools;
 
 use super::buffer::Meter;
 use super::{Consumer, Executor, Flow, settle};
 use crate::analytic::{AnalyticHost, Distribution, SharedScan};
 use crate::session::Context;
 use crate::store::row_space;
+
+/// One node reads a table of fewer rows as soon as several could start.
+const FEWEST_ROWS_TO_CUT: f64 = 500_000.0;
 
 impl<'a> Executor<'a> {
     pub(super) fn run_vectorized(&mut self, plan: &'a Plan, consumer: Consumer<'_, 'a>) -> Flow {
@@ -36,6 +40,27 @@ impl<'a> Executor<'a> {
             }
         }
         Ok(())
+    }
+
+    /// From the histogram of the primary key's first column.
+    fn even_cuts(&self, scan: &Scan) -> Option<Vec<Vec<u8>>> {
+        let table = &scan.table;
+        let is_small =
+            self.table_rows(scan) < FEWEST_ROWS_TO_CUT && self.distribution() == Distribution::Auto;
+        // Under `order_by`, a range of keys has rows in every block.
+        if is_small || !table.shard_columns().is_empty() || !table.options.order_by.is_empty() {
+            return None;
+        }
+        let first = table.primary_key()?.keys.first()?;
+        let statistics = Statistics::table(self.context, table)?;
+        let bounds = &statistics.columns.get(&first.column)?.histogram;
+        let encode = |bound: &Value| {
+            let mut cut = Vec::new();
+            key::encode(bound, first.order(), &mut cut);
+            cut
+        };
+        let inner = bounds.get(1..bounds.len().checked_sub(1)?)?;
+        Some(inner.iter().map(encode).sorted().dedup().collect())
     }
 }
 
@@ -109,6 +134,7 @@ impl<'a> AnalyticHost<'a> for Executor<'a> {
             space,
             ranges,
             at: view.timestamp(),
+            cuts: self.even_cuts(scan).unwrap_or_default(),
         }))
     }
 }

@@ -4,7 +4,7 @@
 //! repeats or adds work only where that shortens the query by as much.
 
 use albireo_engine::analytic::Distribution;
-use albireo_expr::VarId;
+use albireo_expr::{Expr, VarId};
 use albireo_sql::plan::{Join, JoinKind, Op, Plan};
 use albireo_types::Type;
 use albireo_types::column::Layout;
@@ -16,19 +16,20 @@ use crate::lower::{has_summary, is_plain_integer, plain_var};
 use crate::operator::join::keeps_unmatched_left;
 
 /// Sending a fragment to a node, and starting it there.
-pub const TASK: f64 = 150_000.0;
+pub const TASK: f64 = 300_000.0;
 /// A stream from one task to another.
-pub const STREAM: f64 = 60_000.0;
+pub const STREAM: f64 = 100_000.0;
 /// Encoding, encrypting, sending and reading back.
-pub const SENT_BYTE: f64 = 2.0;
+pub const SENT_BYTE: f64 = 3.0;
 /// Opening a scan, for which a follower asks the leaders.
 pub const SCAN_START: f64 = 40_000.0;
 /// Reading from another node's replica, as a scan of shards that are not here does.
 pub const FETCH_START: f64 = 300_000.0;
-pub const FETCHED_BYTE: f64 = 4.0;
+pub const FETCHED_BYTE: f64 = 6.0;
 
 const SCANNED_ROW: f64 = 1.0;
 const EXPRESSION: f64 = 1.5;
+const TEXT_FUNCTION: f64 = 15.0;
 const PROBED_ROW: f64 = 4.0;
 const STORED_ROW: f64 = 20.0;
 const GROUP: f64 = 25.0;
@@ -138,15 +139,28 @@ fn own_filter(join: &Join, plan: &Plan, left: &Plan, right: &Plan) -> Option<Key
     })
 }
 
-pub fn scan_work(operator: &Operator, conditions: usize, estimate: Estimate) -> f64 {
-    let tests = conditions.min(2) + usize::from(estimate.has_key_filter);
-    operator.table_rows * estimate.visited * SCANNED_ROW * tests.max(1) as f64
+pub fn scan_work(operator: &Operator, conditions: &[Expr], estimate: Estimate) -> f64 {
+    // Each condition sees only the rows that those before it let through.
+    let tests = conditions.len().min(2) + usize::from(estimate.has_key_filter);
+    let text = conditions.iter().map(text_work).fold(0.0, f64::max);
+    operator.table_rows * estimate.visited * (SCANNED_ROW * tests.max(1) as f64 + text)
+}
+
+/// What an expression costs for each row beyond a step on integers.
+fn text_work(expr: &Expr) -> f64 {
+    let is_text = |argument: &Expr| {
+        Layout::of(argument.ty()) == Layout::Text && plain_var(argument).is_some()
+    };
+    let calls = expr.any(
+        &mut |part| matches!(part, Expr::Call(_, arguments, _) if arguments.iter().any(is_text)),
+    );
+    f64::from(calls) * TEXT_FUNCTION
 }
 
 /// Of an operator with one input, or of a union.
 pub fn work(plan: &Plan, input_rows: f64, rows: f64) -> f64 {
     let mut expressions = 0.0;
-    plan.for_each_expr(|_| expressions += 1.0);
+    plan.for_each_expr(|expr| expressions += EXPRESSION + text_work(expr));
     let own = match &plan.op {
         Op::Aggregate(aggregation) => {
             let columns = aggregation.groups.len() + aggregation.aggregates.len();
@@ -155,7 +169,7 @@ pub fn work(plan: &Plan, input_rows: f64, rows: f64) -> f64 {
         Op::Sort { keep: None, .. } | Op::Window(_) => input_rows * SORTED_ROW,
         _ => 0.0,
     };
-    input_rows * expressions * EXPRESSION + own
+    input_rows * expressions + own
 }
 
 /// Storing the right side, and then all the rest.
@@ -190,6 +204,14 @@ pub fn site_penalty(distribution: Distribution, site: &Site) -> f64 {
     match (distribution, site) {
         (Always | Broadcast | Shuffle, Site::Coordinator) => DISFAVOURED,
         (Broadcast | Shuffle, Site::Everywhere) => DISFAVOURED,
+        _ => 0.0,
+    }
+}
+
+/// What it adds for an operator that merges partial results at the site.
+pub fn merge_penalty(distribution: Distribution, site: &Site) -> f64 {
+    match (distribution, site) {
+        (Distribution::Shuffle, Site::Coordinator) => DISFAVOURED / 8.0,
         _ => 0.0,
     }
 }

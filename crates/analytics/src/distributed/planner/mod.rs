@@ -114,7 +114,7 @@ impl<'a> Planner<'a> {
 
     fn scan(&mut self, operator: &Operator, scan: &Scan) -> Choices {
         let estimate = self.estimates[&operator.plan.id];
-        let work = cost::scan_work(operator, scan.filter.len(), estimate);
+        let work = cost::scan_work(operator, &scan.filter, estimate);
         let Some(division) = self.team.divisions.get(&operator.plan.id) else {
             let site = Site::Coordinator;
             let cost = self.cost_of(work, &site);
@@ -190,12 +190,15 @@ impl<'a> Planner<'a> {
         let leading_rows = operator
             .leading_rows
             .filter(|_| is_repeatable(&operator.plan));
-        let trimmed = input.iter().map(|step| match leading_rows {
-            Some(rows) if is_spread(step) => self.trimmed(operator, step.clone(), rows),
-            _ => step.clone(),
-        });
-        let trimmed = trimmed.collect();
-        let gathered = self.gathered(&trimmed).into_iter().collect();
+        // Gathered apart, since the choice between them depends on what is then left to sort.
+        let mut gathered = Choices::new();
+        for step in input {
+            let step = match leading_rows {
+                Some(rows) if is_spread(step) => self.trimmed(operator, step.clone(), rows),
+                _ => step.clone(),
+            };
+            gathered.extend(self.gathered(&vec![step]));
+        }
         self.in_place(operator, &gathered, &[])
     }
 
@@ -213,6 +216,7 @@ impl<'a> Planner<'a> {
         for op in sort.into_iter().chain([limit]) {
             let plan = Plan {
                 op,
+                rows,
                 ..placeholder(&step.plan, self.new_id())
             };
             let site = step.site.clone();
@@ -252,7 +256,8 @@ impl<'a> Planner<'a> {
         rows: f64,
     ) -> Rc<Step> {
         Arc::make_mut(&mut plan).vectorized = true;
-        let cost = input.cost + self.cost_of(cost::work(&plan, input.rows, rows), &site);
+        let work = self.cost_of(cost::work(&plan, input.rows, rows), &site);
+        let cost = input.cost + work + cost::merge_penalty(self.distribution, &site);
         Rc::new(Step {
             plan,
             inputs: vec![input],
