@@ -127,8 +127,8 @@ class Node:
         wait_until_ready(self.server, self.process)
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        # The id that Linux's clock_getcpuclockid gives. /proc counts only whole ticks of 10 ms.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def resident_bytes(self) -> int:
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]

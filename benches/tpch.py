@@ -3,6 +3,8 @@
 A ratio is DuckDB's median time over Albireo's, so higher is better. Albireo is timed through the
 wire protocol, DuckDB in this process. Exits with status 1 if an answer is wrong, a query fails, or
 a table is read by anything but a Column Scan.
+
+With --nodes, the tables are sharded, and a cluster's total CPU time is compared with one node's.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,26 +34,36 @@ class Timing:
     rows: list[Row]
     first_seconds: float
     median_seconds: float
+    cpu_seconds: float
 
 
-def measure(run: Callable[[], list[Row]], repeats: int) -> Timing:
-    times = []
+def measure(
+    run: Callable[[], list[Row]], repeats: int, cpu_clock: Callable[[], float] = time.process_time
+) -> Timing:
+    times, cpu_readings = [], []
     for _ in range(1 + repeats):
         started = time.perf_counter()
         rows = run()
         times.append(time.perf_counter() - started)
-    return Timing(rows, times[0], statistics.median(times[1:]))
+        cpu_readings.append(cpu_clock())
+    mean_cpu = (cpu_readings[-1] - cpu_readings[0]) / repeats
+    return Timing(rows, times[0], statistics.median(times[1:]), mean_cpu)
 
 
 def run_albireo(
-    connection: psycopg.Connection[Row], query: Query, options: argparse.Namespace
+    connection: psycopg.Connection[Row],
+    query: Query,
+    options: argparse.Namespace,
+    cpu_clock: Callable[[], float] = time.process_time,
 ) -> tuple[Timing, str]:
     """Returns the timing and the plan."""
     if query.set_up:
         connection.execute(query.set_up)
     try:
-        timing = measure(lambda: connection.execute(query.select).fetchall(), options.repeats)
-        explain = "explain analyze" if options.explain else "explain"
+        timing = measure(
+            lambda: connection.execute(query.select).fetchall(), options.repeats, cpu_clock
+        )
+        explain = "explain analyze" if options.explain or options.nodes > 1 else "explain"
         plan = "\n".join(line for (line,) in connection.execute(f"{explain} {query.select}"))
         return timing, plan
     finally:
@@ -124,6 +137,70 @@ def compare(
     return not faulty
 
 
+def wait_until_quiet(cluster: servers.Cluster) -> None:
+    """Lets merges and compactions finish, so that they are not counted as the queries' work."""
+    deadline = time.monotonic() + servers.START_SECONDS
+    while time.monotonic() < deadline:
+        before = cluster.cpu_seconds()
+        time.sleep(2)
+        if cluster.cpu_seconds() - before < 0.1:
+            return
+    raise RuntimeError("the nodes are still busy after the load")
+
+
+def compare_cluster(
+    data: Path, peer: duckdb.DuckDBPyConnection, queries: list[Query], options: argparse.Namespace
+) -> bool:
+    """Runs each query on one node and then on the cluster, so that both meet the same noise."""
+    with ExitStack() as stack:
+        sides = []
+        for count in (1, options.nodes):
+            shards = 0 if count == 1 and options.unsharded_baseline else options.shards
+            home = options.data and options.data / f"{count}-nodes-{shards}-shards"
+            cluster = stack.enter_context(servers.albireo_cluster(count, home))
+            connection = stack.enter_context(cluster.nodes[-1].server.connect())
+            tpch_data.load_albireo(connection, data, shards)
+            connection.execute(f"set statement_timeout = {options.timeout * 1000}")
+            wait_until_quiet(cluster)
+            sides.append((connection, cluster.cpu_seconds))
+
+        print(f"\n{'':<18}{'CPU ms':>18}{'':>7}{'elapsed ms':>18}")
+        counts = f"{'1 node':>9}{f'{options.nodes} nodes':>9}"
+        print(f"{'query':<18}{counts}{'ratio':>7}{counts}{'stages':>8}{'nodes':>7}{'sent kB':>9}")
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        faulty = []
+        for query in queries:
+            runs = [run_albireo(albireo, query, options, clock) for albireo, clock in sides]
+            (one, _), (many, plan) = runs
+            totals[query.suite][0] += one.cpu_seconds
+            totals[query.suite][1] += many.cpu_seconds
+            stages = re.findall(r"Stage \d+: .*nodes=([\d,]+) .*network bytes=(\d+)", plan)
+            nodes = {node for listed, _ in stages for node in listed.split(",")}
+            print(
+                f"{query.name:<18}{one.cpu_seconds * 1000:>9.1f}{many.cpu_seconds * 1000:>9.1f}"
+                f"{many.cpu_seconds / one.cpu_seconds:>7.2f}"
+                f"{one.median_seconds * 1000:>9.1f}{many.median_seconds * 1000:>9.1f}"
+                f"{len(stages):>8}{len(nodes) or 1:>7}"
+                f"{sum(int(sent) for _, sent in stages) / 1000:>9.1f}",
+                flush=True,
+            )
+            theirs = run_duckdb(peer, query, 1)
+            if found := [fault for run in runs for fault in faults(query, *run, theirs)]:
+                print(*(f"    {fault}" for fault in found), sep="\n")
+                faulty.append(query.name)
+            if options.explain:
+                print(plan, end="\n\n")
+
+    print()
+    for suite, (alone, together) in totals.items():
+        print(
+            f"{suite}: {together * 1000:.0f} ms of CPU on {options.nodes} nodes,"
+            f" {together / alone:.2f} times the {alone * 1000:.0f} ms on one"
+        )
+    print(f"Faulty: {', '.join(faulty)}" if faulty else "All answers are right, from column scans.")
+    return not faulty
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -136,9 +213,12 @@ def parse_options() -> argparse.Namespace:
     add("--reports", type=Path, default=tpch_data.SQL / "reports.sql", help="the other reports")
     add("--explain", action="store_true", help="print EXPLAIN ANALYZE for each query")
     add("--timeout", type=int, default=60, help="seconds after which a query fails")
+    add("--nodes", type=int, default=1, help="compare a cluster of this size with one node")
+    add("--shards", type=int, default=6, help="with --nodes, of each large table; 0 for none")
+    add("--unsharded-baseline", action="store_true", help="with --nodes, do not shard the one node")
     options = parser.parse_args()
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if min(options.repeats, options.nodes) < 1:
+        parser.error("--repeats and --nodes must be at least 1")
     return options
 
 
@@ -152,6 +232,9 @@ def main() -> int:
         queries = [query for query in queries if query.name in options.queries]
 
     print(f"TPC-H, scale {options.scale:g}, DuckDB {duckdb.__version__}; {machine.describe()}")
+    if options.nodes > 1:
+        with tpch_data.open_duckdb(data) as peer:
+            return 0 if compare_cluster(data, peer, queries, options) else 1
     with (
         tpch_data.open_duckdb(data) as peer,
         servers.albireo(options.data) as server,

@@ -18,6 +18,14 @@ from servers import Row
 SQL = Path(__file__).parent / "sql"
 SCHEMA = (SQL / "tpch-schema.sql").read_text()
 TABLES: list[str] = re.findall(r"create table (\w+)", SCHEMA)
+# The three smallest tables stay unsharded.
+SHARDING = {
+    "customer": "shard_by = 'hash(c_custkey)', shards = {shards}",
+    "part": "shard_by = 'hash(p_partkey)', shards = {shards}",
+    "partsupp": "shard_by = 'hash(ps_partkey)', colocate_with = 'part'",
+    "orders": "shard_by = 'hash(o_orderkey)', shards = {shards}",
+    "lineitem": "shard_by = 'hash(l_orderkey)', colocate_with = 'orders'",
+}
 
 
 @dataclass(frozen=True)
@@ -65,19 +73,27 @@ def other_reports(path: Path) -> list[Query]:
     return [Query(name.strip(), "reports", select.strip().rstrip(";")) for name, select in named]
 
 
-def load_albireo(connection: psycopg.Connection[Row], data: Path) -> None:
+def sharded_schema(shards: int) -> str:
+    def with_options(match: re.Match[str]) -> str:
+        options = SHARDING.get(match[1], "").format(shards=shards)
+        return f"{match[0]} with ({options})" if options else match[0]
+
+    return re.sub(r"create table (\w+)[^;]*", with_options, SCHEMA)
+
+
+def load_albireo(connection: psycopg.Connection[Row], data: Path, shards: int = 0) -> None:
     """Loads by COPY, unless an earlier run completed the load in this data directory."""
-    marker = "tpch_loaded_" + re.sub(r"\W", "_", data.name)
+    marker = "tpch_loaded_" + re.sub(r"\W", "_", data.name) + (f"_in_{shards}" if shards else "")
     try:
         connection.execute(f"select * from {marker}")
         return
     except psycopg.errors.UndefinedTable:
         pass
     if connection.execute("select 1 from pg_class where relname like 'tpch_loaded%'").fetchall():
-        raise SystemExit("the data directory holds TPC-H at another scale")
+        raise SystemExit("the data directory holds TPC-H at another scale, or in other shards")
     started = time.perf_counter()
     connection.execute(f"drop table if exists {', '.join(TABLES)} cascade")
-    connection.execute(SCHEMA)
+    connection.execute(sharded_schema(shards) if shards else SCHEMA)
     for table in TABLES:
         with (
             (data / f"{table}.csv").open("rb") as file,
