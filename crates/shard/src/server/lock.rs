@@ -108,8 +108,8 @@ impl Shard {
                 return unavailable(request.wait).map(|()| LockedRow::Skipped);
             }
         }
-        // Writers keep their locks until they are applied or decided, so only this mode can be held beside one.
-        if request.mode == LockMode::KeyShare && !request.if_visible {
+        // The lock does not exclude every writer: KEY SHARE lets some through, and who fills a new keyspace takes none.
+        if !request.if_visible {
             tenure.flights.await_key(space, key, at).await?;
         }
         let newest = match tenure.flights.decided_write(space, key, CommitTs::MAX) {
@@ -137,8 +137,9 @@ impl Shard {
                 tenure.locks.claim(who, space, keys).await?;
             }
         }
+        // The commit that fills a new keyspace holds no locks in it, and may reach the catalog's shard before this one.
         let matters = |changes: &Changes| keys.keys().any(|key| changes.may_write_key(space, key));
-        tenure.flights.await_decided(matters).await?;
+        tenure.flights.await_applied(CommitTs::MAX, matters).await?;
         let existing = tenure.vouch_for(self.store().existing(space, keys)).await?;
         let planned_at = request.table.map(|table| table.planned_at);
         let held = tenure.held(who, planned_at.unwrap_or_default()).await?;

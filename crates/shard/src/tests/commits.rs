@@ -44,6 +44,36 @@ async fn a_prepare_keeps_its_writes_locks_and_reads_through_crashes() {
     }
 }
 
+/// So the rows of a table that was just created or rewritten are written.
+#[tokio::test]
+async fn later_writers_find_rows_that_were_prepared_without_locks() {
+    let rig = Rig::start(1).await;
+    let filler = rig.begin();
+    let prepare = filler.prepare(&[(1, "one"), (2, "two")]);
+    let at = rig.ask(&prepare).await.unwrap();
+
+    let mut upserter = rig.begin();
+    let claim = Claim {
+        owner: rig.begin().owner(),
+        table: None,
+        space: SPACE,
+        keys: entries(&[(0, ""), (1, "")]),
+        as_range: false,
+    };
+    let resolve = filler.resolve(Decision::Commit(at));
+    let (claimed, locked, resolved) = tokio::join!(
+        rig.ask(&claim),
+        rig.lock(&mut upserter, 2, LockMode::Update),
+        async {
+            tokio::time::sleep(Duration::from_millis(60)).await;
+            rig.ask(&resolve).await
+        }
+    );
+    resolved.unwrap();
+    assert_eq!(claimed.unwrap().1, [1]);
+    assert_eq!(locked, "two");
+}
+
 #[tokio::test]
 async fn a_refused_attempt_never_commits_and_the_next_commits_once() {
     let rig = Rig::start(1).await;
@@ -226,7 +256,7 @@ async fn outcomes_and_refusals_follow_their_anchor_through_splits_and_merges() {
     rig.0.merge(FIRST, right).await;
     assert_eq!(status(committed).await, Status::Committed(at));
     let mut twice_here = on_right(rig.begin().prepare(&[(100, "y")]));
-    twice_here.participants[1] = Anchor::of(&bounds);
+    Arc::make_mut(&mut twice_here.participants)[1] = Anchor::of(&bounds);
     let answer = rig.ask(&twice_here).await;
     assert!(matches!(
         answer,
@@ -275,10 +305,31 @@ async fn an_outcome_is_forgotten_only_once_its_commit_cannot_come_again() {
         .unwrap();
     assert_eq!(
         tenure.plan_sweep(rig.now()).unwrap().partners,
-        [elsewhere()]
+        [Partner::Shard(elsewhere())]
     );
     sweep().await;
     assert!(tenure.plan_sweep(rig.now()).is_none());
+}
+
+#[tokio::test]
+async fn a_commit_on_many_shards_leaves_one_partner_for_each_dataspace() {
+    let rig = Rig::start(1).await;
+    let actor = rig.begin();
+    let mut prepare = actor.prepare(&[(1, "x")]);
+    let others = (0..=u8::MAX).map(|byte| Anchor {
+        key: vec![byte],
+        ..elsewhere()
+    });
+    prepare.participants = prepare.participants.iter().cloned().chain(others).collect();
+    let at = rig.ask(&prepare).await.unwrap();
+    rig.ask(&actor.resolve(Decision::Commit(at))).await.unwrap();
+
+    let tenure = rig.leader(0).await.tenure().unwrap();
+    let partners = || tenure.plan_sweep(rig.now()).unwrap().partners;
+    let expected = [Partner::Dataspace(elsewhere().dataspace)];
+    assert_eq!(partners(), expected);
+    tenure.machine.reload().unwrap();
+    assert_eq!(partners(), expected);
 }
 
 #[test]
