@@ -382,6 +382,9 @@ async fn each_statement_sees_what_another_node_has_just_committed() {
     // Statements by key go on with the snapshot of an earlier one, which must not show.
     let create = "CREATE TABLE marks (id int PRIMARY KEY, n int); CREATE TABLE log (id int)";
     rows(&one, create).await;
+    let define = "CREATE OR REPLACE VIEW version (number) AS SELECT";
+    let read_view = "SELECT number FROM version".to_owned();
+    rows(&one, &format!("{define} 0")).await;
     for id in 0..20 {
         let add = format!("UPDATE marks SET n = n + 1 WHERE id = {id} RETURNING n");
         let read = format!("SELECT n FROM marks WHERE id = {id}");
@@ -402,6 +405,8 @@ async fn each_statement_sees_what_another_node_has_just_committed() {
                 vec!["8"],
             ),
             (format!("DELETE FROM marks WHERE id = {id}"), &add, vec![]),
+            (format!("{define} 1"), &read_view, vec!["1"]),
+            (format!("{define} 2"), &read_view, vec!["2"]),
             (
                 format!("TRUNCATE marks; INSERT INTO marks VALUES ({id}, 3)"),
                 &add,

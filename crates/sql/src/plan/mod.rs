@@ -154,7 +154,10 @@ impl Query {
     /// only inserts, the row that it asks for by its storage key alone.
     pub fn touches_one_key(&self) -> bool {
         let mut holds = self.uses.len() == 1 && self.subqueries.iter().all(Option::is_none);
+        // Otherwise what it uses may be a view.
+        let mut has_table = false;
         self.root.walk(&mut |plan| {
+            has_table |= matches!(plan.op, Op::Scan(_) | Op::Insert(_));
             holds &= match &plan.op {
                 Op::Scan(scan) => scan.is_decided_by_key() && scan.reads_by_row_key(),
                 Op::Values { .. } | Op::Project { .. } | Op::Update(_) | Op::Delete(_) => true,
@@ -165,7 +168,7 @@ impl Query {
             };
             plan.for_each_expr(|expr| holds &= !expr.needs_session());
         });
-        holds
+        holds && has_table
     }
 
     /// Whether this optimized plan is as good for any values of its parameters, because it reads tables
