@@ -102,6 +102,7 @@ impl<'a> Inserter<'a> {
             if let Some(changed) = self.update_existing(executor, &conflict, update)? {
                 return Ok(changed);
             }
+            executor.require_not_own(&self.node.table, &conflict.row_key)?;
             // The row has left the key that was locked, and must be free to come back.
             access.transaction().rollback_to(before);
         }

@@ -146,6 +146,18 @@ impl<'a> Executor<'a> {
         Ok(true)
     }
 
+    /// For a row that does not match the index entry that led to it. If this transaction wrote the row,
+    /// another changed it too while the lock was lost or left to the commit, which will fail.
+    pub(super) fn require_not_own(&self, table: &Table, row_key: &[u8]) -> Result<()> {
+        let Context { access, view, .. } = self.context;
+        let mut transaction = access.transaction();
+        let view = transaction.start_step(&view.untracked());
+        match transaction.read_own(&view, row_space(table), row_key)? {
+            Some(_) => Err(concurrent_change(true)),
+            None => Ok(()),
+        }
+    }
+
     fn still_qualifies(&mut self, plan: &Plan) -> Result<bool> {
         match &plan.op {
             Op::Scan(scan) => self.all_true(&scan.filter),

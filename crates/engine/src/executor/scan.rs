@@ -174,7 +174,8 @@ impl<'a> Executor<'a> {
         let Some(row_key) = access.get(view, space, key)? else {
             return Ok(());
         };
-        let stored = read_row(&row_key)?.ok_or_else(|| dangling_entry(index))?;
+        let stored =
+            read_row(&row_key)?.ok_or_else(|| self.dangling_entry(scan, index, &row_key))?;
         self.offer_row(reading, &row_key, &stored, consumer)
     }
 
@@ -217,9 +218,20 @@ impl<'a> Executor<'a> {
         let Context { access, view, .. } = self.context;
         let rows = access.get_many(view, row_space(&scan.table), row_keys)?;
         row_keys.iter().zip(rows).try_for_each(|(key, stored)| {
-            let stored = stored.ok_or_else(|| dangling_entry(index))?;
+            let stored = stored.ok_or_else(|| self.dangling_entry(scan, index, key))?;
             self.offer_row(reading, key, &stored, consumer)
         })
+    }
+
+    fn dangling_entry(&self, scan: &Scan, index: &Index, row_key: &[u8]) -> Error {
+        if let Err(error) = self.require_not_own(&scan.table, row_key) {
+            return error;
+        }
+        let message = format!(
+            "index \"{}\" has an entry that points to no row",
+            index.name
+        );
+        Error::new(SqlState::INDEX_CORRUPTED, message)
     }
 
     fn offer_row(
@@ -299,12 +311,4 @@ fn is_array_test(condition: &Expr, scan: &Scan, part: IndexKey, matched: &KeyMat
     };
     let is_key = |var| scan.columns.contains(&(part.column, var));
     left.as_var().is_some_and(is_key) && **array == *list
-}
-
-fn dangling_entry(index: &Index) -> Error {
-    let message = format!(
-        "index \"{}\" has an entry that points to no row",
-        index.name
-    );
-    Error::new(SqlState::INDEX_CORRUPTED, message)
 }
