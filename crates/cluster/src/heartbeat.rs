@@ -1,6 +1,7 @@
 //! A node's regular word with the master: its report and its oldest snapshot go out, and the
 //! horizon and the news come back.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,22 @@ pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(2);
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Longer than the master takes to elect a leader.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(3);
+
+/// Runs while a heartbeat is unanswered. A shard's leader that reaches its followers but not the master gets no
+/// timestamps and no orders, and nobody would stand against it.
+async fn give_way_while_cut_off(node: &Node, host: &ShardHost) -> Infallible {
+    loop {
+        sleep(CUT_OFF_AFTER).await;
+        // Otherwise the master is only slow, and would be so for the next leader too.
+        let members = node.members();
+        if members.into_iter().any(|member| !node.is_live(member)) {
+            host.hand_over_leadership().await;
+        }
+    }
+}
 
 pub(crate) async fn beat(
     node: Arc<Node>,
@@ -48,7 +65,11 @@ pub(crate) async fn beat(
         };
         // If this one is lost, the leader sees the gap in the sequence and asks for everything.
         scope = ReportScope::Changes;
-        let pause = match node.ask(&heartbeat).await {
+        let answer = tokio::select! {
+            answer = node.ask(&heartbeat) => answer,
+            never = give_way_while_cut_off(&node, &host) => match never {},
+        };
+        let pause = match answer {
             Ok(reply) => {
                 node.snapshots.advance(reply.next);
                 node.advance_horizon(reply.horizon);

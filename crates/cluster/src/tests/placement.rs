@@ -1,3 +1,4 @@
+use albireo_rpc::FaultPlan;
 use albireo_types::{Error, ShardId, SqlState};
 use itertools::Itertools;
 
@@ -155,4 +156,31 @@ async fn new_nodes_get_their_share_although_the_master_fails_meanwhile() {
     })
     .await;
     cluster.until_replicated(3).await;
+}
+
+#[tokio::test]
+async fn a_node_that_cannot_reach_the_master_gives_its_shards_to_one_that_can() {
+    let mut cluster = Cluster::empty();
+    cluster.placement.balances = false;
+    cluster = cluster.grown_to(3).await;
+    let dataspace = cluster.create(1).await;
+    cluster.until_replicated(3).await;
+    let shard = cluster.shards(dataspace).await[0].id;
+    let leader = cluster.leader().await;
+    let (master, cut_off) = (cluster.master(leader), leader % 3 + 1);
+    let moving = master.move_shard(shard, None, NodeId(cut_off));
+    moving.await.unwrap();
+
+    for (from, to) in [(leader, cut_off), (cut_off, leader)] {
+        cluster.master(from).network().faults().set(FaultPlan {
+            blocked: vec![NodeId(to)],
+            ..FaultPlan::default()
+        });
+    }
+    eventually("the other nodes lead every shard", async || {
+        let shards = master.shards().await.unwrap();
+        let mut leaders = shards.iter().map(|shard| shard.leader);
+        leaders.all(|leader| leader.is_some_and(|leader| leader != NodeId(cut_off)))
+    })
+    .await;
 }
