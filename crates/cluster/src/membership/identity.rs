@@ -36,6 +36,22 @@ impl Record for Label {
     const MAGIC: &'static [u8; 8] = b"ALBIDENT";
 }
 
+/// How many recoveries a directory has been through. One that missed any may hold the sole voter of a shard or of the
+/// master, which would take the place of what recovery made.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Recoveries(pub u32);
+
+impl Record for Recoveries {
+    const FILE_NAME: &'static str = "recoveries";
+    const MAGIC: &'static [u8; 8] = b"ALBRECNT";
+}
+
+impl Recoveries {
+    pub fn read(disk: &Arc<dyn Disk>, directory: &Path) -> Result<Recoveries> {
+        Ok(RecordFile::new(disk, directory).read()?.unwrap_or_default())
+    }
+}
+
 /// A node's readable directories.
 pub(crate) struct Directories {
     disk: Arc<dyn Disk>,
@@ -116,6 +132,25 @@ impl Directories {
         Ok(())
     }
 
+    /// Refuses a directory that was left out of a recovery.
+    fn common_recoveries(&self) -> Result<Recoveries> {
+        let read = |path| Ok((Recoveries::read(&self.disk, path)?, path));
+        let counts = self.claimed().map(read).collect::<Result<Vec<_>>>()?;
+        let Some(((fewest, path), (most, _))) = counts.into_iter().minmax().into_option() else {
+            return Ok(Recoveries::default());
+        };
+        if fewest < most {
+            let path = path.display();
+            let message =
+                format!("data directory \"{path}\" was left out of a recovery, so its data is old");
+            return Err(
+                Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .with_hint("Empty it, or start without it."),
+            );
+        }
+        Ok(most)
+    }
+
     /// The stores of a new node.
     pub fn first_stores(&self, node: NodeId) -> Vec<StoreId> {
         let serials = 1..=self.labels.len() as u32;
@@ -138,6 +173,7 @@ impl Directories {
     /// Gives a store id to each directory that has none.
     pub fn claim(self, owner: Identity, memory: &Memory) -> Result<NodeIdentity> {
         let is_new_node = self.owner().is_none();
+        let recoveries = self.common_recoveries()?;
         let mut stores = Vec::new();
         for (position, (path, label)) in (1..).zip(self.labels) {
             let store = match label {
@@ -150,6 +186,9 @@ impl Directories {
                         false => rand::random_range(1 << 16..1 << 31),
                     };
                     let (cluster, store) = (owner.cluster, StoreId::new(owner.node, serial));
+                    if recoveries != Recoveries::default() {
+                        RecordFile::new(&self.disk, &path).write(&recoveries)?;
+                    }
                     RecordFile::new(&self.disk, &path).write(memory)?;
                     RecordFile::new(&self.disk, &path).write(&Label::Store { cluster, store })?;
                     store

@@ -16,7 +16,7 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 pub(crate) use addresses::{AddressBook, keep_in_touch};
-pub(crate) use identity::{Directories, NodeIdentity, read_store};
+pub(crate) use identity::{Directories, NodeIdentity, Recoveries, read_store};
 pub(crate) use memory::{Memory, TIMESTAMP_MARGIN, keep_memory};
 
 use crate::dataspace::check_replicas;

@@ -129,6 +129,7 @@ impl Recovery {
         for survivor in &mut self.survivors.disks {
             survivor.file().write(&survivor.mark)?;
         }
+        self.survivors.count_recovery()?;
         for survivor in &mut self.survivors.disks {
             // From left to right, because a merge in a log needs the neighbour as it was.
             let replicas = survivor.offline.replicas().into_iter();

@@ -13,7 +13,7 @@ use itertools::Itertools;
 use super::choice::Candidate;
 use super::{Mark, refusal};
 use crate::group::{Checkpoint, Issued, MasterMachine, NodeRecord, Roster, State};
-use crate::membership::{Memory, TIMESTAMP_MARGIN, read_store};
+use crate::membership::{Memory, Recoveries, TIMESTAMP_MARGIN, read_store};
 use crate::record_file::{Record, RecordFile};
 
 const MEMORY_FOR_EACH_DISK: usize = 1 << 30;
@@ -28,6 +28,7 @@ pub(super) struct SurvivingDisk {
     pub offline: OfflineDisk,
     pub mark: Mark,
     memory: Memory,
+    recoveries: Recoveries,
     directory: PathBuf,
     disk: Arc<dyn Disk>,
 }
@@ -115,6 +116,7 @@ impl Survivors {
                 offline,
                 mark,
                 memory: Memory::read(&disk, [directory.as_path()].into_iter())?,
+                recoveries: Recoveries::read(&disk, directory)?,
                 directory: directory.clone(),
                 disk: disk.clone(),
             });
@@ -139,6 +141,15 @@ impl Survivors {
         self.disks
             .iter()
             .try_for_each(|disk| disk.file().write(memory))
+    }
+
+    /// Sets these directories apart from the survivors' others.
+    pub fn count_recovery(&self) -> Result<()> {
+        let counts = self.disks.iter().map(|disk| disk.recoveries.0);
+        let next = Recoveries(counts.max().unwrap_or(0) + 1);
+        self.disks
+            .iter()
+            .try_for_each(|disk| disk.file().write(&next))
     }
 
     pub async fn knowledge(&self, is_final: bool) -> Result<Knowledge> {
@@ -221,6 +232,11 @@ impl Survivors {
             if roster.was_removed(node) || disks().any(|disk| disk.memory.was_removed) {
                 doubts.push(format!(
                     "node {node} was removed from the cluster, so its data is old"
+                ));
+            }
+            if !disks().map(|disk| disk.recoveries).all_equal() {
+                doubts.push(format!(
+                    "a directory of node {node} was left out of an earlier recovery, so its data is old"
                 ));
             }
             let stores = roster

@@ -6,10 +6,13 @@ use crate::recovery::{Fate, Findings, Recovery};
 impl Cluster {
     async fn recovery(&self, survivors: &[u64]) -> Recovery {
         let directories = survivors.iter().flat_map(|&node| self.directories(node));
-        let directories: Vec<_> = directories.collect();
+        self.recovery_of(&directories.collect::<Vec<_>>()).await
+    }
+
+    async fn recovery_of(&self, directories: &[PathBuf]) -> Recovery {
         let deadline = Instant::now() + DEADLINE;
         loop {
-            match Recovery::open(&directories, Arc::new(SystemDisk)).await {
+            match Recovery::open(directories, Arc::new(SystemDisk)).await {
                 Err(error) if is_locked(&error) && Instant::now() < deadline => {}
                 recovery => return recovery.unwrap(),
             }
@@ -124,4 +127,27 @@ async fn survivors_without_the_master_keep_what_they_have_and_name_what_is_lost(
     cluster.until_replicated(2).await;
     assert_eq!(cluster.shards(dataspace).await.len(), 3);
     assert!(cluster.create(1).await > dataspace);
+}
+
+#[tokio::test]
+async fn a_directory_that_recovery_left_out_comes_back_only_empty() {
+    let mut cluster = Cluster::empty();
+    cluster.disks_each = 2;
+    cluster.placement.balances = false;
+    cluster = cluster.grown_to(1).await;
+    cluster.create(2).await;
+    cluster.crash(1).await;
+    let directories = cluster.directories(1);
+    let recovery = cluster.recovery_of(&directories[..1]).await;
+    recovery.rebuild(&SystemClock).await.unwrap();
+
+    let error = cluster.try_start(1).await.unwrap_err();
+    assert!(error.message.contains("1-1\" was left out"), "{error}");
+
+    std::fs::rename(&directories[1], directories[1].with_extension("old")).unwrap();
+    for _ in 0..2 {
+        cluster.start(1).await;
+        cluster.until_replicated(1).await;
+        cluster.crash(1).await;
+    }
 }
