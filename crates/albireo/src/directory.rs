@@ -64,25 +64,28 @@ impl DataDirectories {
         if let Some(secret) = given {
             return Ok(secret.to_owned());
         }
-        let read = |directory: &DataDirectory| {
-            Ok(directory
-                .read(name)?
-                .unwrap_or_default()
-                .trim_end()
-                .to_owned())
-        };
-        let found = self.0.iter().map(read).collect::<io::Result<Vec<_>>>()?;
-        let secret = found.iter().find(|secret| !secret.is_empty()).cloned();
-        let secret = secret.unwrap_or_else(|| hex::encode(rand::random::<[u8; 24]>()));
-        for (directory, _) in self
-            .0
-            .iter()
-            .zip(found)
-            .filter(|(_, found)| found.is_empty())
-        {
-            directory.write(name, &format!("{secret}\n"))?;
+        let (mut secret, mut lacking, mut fault) = (None, Vec::new(), None);
+        for directory in &self.0 {
+            match directory.read(name).map(Option::unwrap_or_default) {
+                Ok(text) if text.trim_end().is_empty() => lacking.push(directory),
+                Ok(text) => secret = secret.or(Some(text.trim_end().to_owned())),
+                Err(error) => fault = Some(error),
+            }
         }
-        Ok(secret)
+        let mut is_stored = secret.is_some();
+        let secret = match (secret, fault.take()) {
+            (Some(secret), _) => secret,
+            // The file that cannot be read may hold the one in use.
+            (None, Some(error)) => return Err(error),
+            (None, None) => hex::encode(rand::random::<[u8; 24]>()),
+        };
+        for directory in lacking {
+            match directory.write(name, &format!("{secret}\n")) {
+                Ok(()) => is_stored = true,
+                Err(error) => fault = Some(error),
+            }
+        }
+        fault.filter(|_| !is_stored).map_or(Ok(secret), Err)
     }
 
     pub fn remove_secret(&self, name: &str) -> io::Result<()> {
@@ -91,13 +94,12 @@ impl DataDirectories {
             .try_for_each(|directory| directory.remove(name))
     }
 
-    /// A place for queries' temporary files, without those that an earlier process left.
-    pub fn empty_spill_directory(&self) -> io::Result<PathBuf> {
-        let path = self.0[0].path.join("spill");
-        if path.exists() {
-            fs::remove_dir_all(&path)?;
-        }
-        fs::create_dir(&path).map(|()| path)
+    /// A place for queries' temporary files on the first disk that works. Those that an earlier process left go.
+    pub fn empty_spill_directory(&self) -> Result<PathBuf> {
+        let emptied = self.0.iter().map(DataDirectory::empty_spill_directory);
+        emptied
+            .reduce(Result::or)
+            .context("there is no data directory")?
     }
 }
 
@@ -158,6 +160,18 @@ impl DataDirectory {
             );
         }
         Ok(self.write("FORMAT", FORMAT)?)
+    }
+
+    fn empty_spill_directory(&self) -> Result<PathBuf> {
+        let path = self.path.join("spill");
+        let removed = match path.exists() {
+            true => fs::remove_dir_all(&path),
+            false => Ok(()),
+        };
+        removed
+            .and_then(|()| fs::create_dir(&path))
+            .with_context(|| format!("could not empty \"{}\"", path.display()))?;
+        Ok(path)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

@@ -278,3 +278,26 @@ fn stopping_right_after_writes_is_clean_and_quiet() {
     }
     assert!(!node.log().contains("ERROR"));
 }
+
+#[test]
+fn a_directory_without_a_usable_key_or_spill_area_does_not_stop_the_start() {
+    let mut node = Node::prepare();
+    let (first, second) = (node.path("first"), node.path("second"));
+    for disk in [&first, &second] {
+        node.command().arg("--data").arg(disk);
+    }
+    node.restart();
+    node.kill();
+    let spoil = |disk: &Path| {
+        fs::remove_dir_all(disk.join("spill")).unwrap();
+        fs::write(disk.join("spill"), "").unwrap();
+        fs::write(disk.join("cluster-key"), [0xff]).unwrap();
+    };
+    spoil(&first);
+    node.restart();
+    node.kill();
+
+    spoil(&second);
+    assert!(node.try_restart().is_err());
+    assert_eq!(fs::read(second.join("cluster-key")).unwrap(), [0xff]);
+}
