@@ -160,7 +160,7 @@ impl ShardHost {
         leader.transfer(leader.term, order.to).await
     }
 
-    /// Gives the shards that this node leads to other nodes, so that its stopping costs no election.
+    /// Gives the shards that this node leads to other nodes, without waiting for elections.
     pub async fn hand_over_leadership(&self) {
         let replicas = self.0.replicas.all();
         let handing = join_all(replicas.iter().map(|replica| self.hand_over(replica)));
