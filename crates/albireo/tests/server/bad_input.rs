@@ -377,17 +377,16 @@ fn a_vanished_client_leaves_no_locks_and_no_writes() {
 }
 
 #[tokio::test]
-async fn a_large_default_counts_against_the_memory_budget() {
+async fn a_large_default_is_stored_within_the_memory_budget() {
     let node = Node::start_with(&["--memory", "64MiB"]);
     let client = node.connect().await;
     let create = "CREATE TABLE notes AS SELECT generate_series(1, 1000) AS id";
     rows(&client, create).await;
-    let add =
-        |bytes| format!("ALTER TABLE notes ADD body text NOT NULL DEFAULT repeat('x', {bytes})");
-    assert_eq!(state(client.simple_query(&add(100_000)).await), "53200");
-    rows(&client, &add(1000)).await;
+    // The rows are larger than the node's memory, so the rewrite spills.
+    let add = "ALTER TABLE notes ADD body text NOT NULL DEFAULT repeat('x', 100000)";
+    rows(&client, add).await;
     let total = "SELECT sum(length(body)) FROM notes";
-    assert_eq!(rows(&client, total).await, ["1000000"]);
+    assert_eq!(rows(&client, total).await, ["100000000"]);
     let problems = rows(&client, "SELECT * FROM albireo.check_table('notes')").await;
     assert_eq!(problems, [""; 0]);
 }

@@ -220,7 +220,7 @@ async fn a_crash_while_founding_leaves_a_directory_that_starts() {
 async fn a_crash_during_a_bulk_load_keeps_all_of_it_or_none() {
     const ROWS: u64 = 12_000;
     let mut random = StdRng::seed_from_u64(number_setting("CRASH_SEED", 1));
-    let mut node = Node::start_with(&["--volatile-disk", "true", "--checkpoint-size", "4MiB"]);
+    let mut node = Node::start_with(&["--test-faults", "true", "--checkpoint-size", "4MiB"]);
     let schema =
         "CREATE TABLE t (id bigint PRIMARY KEY, tag int, padding text); CREATE INDEX ON t (tag)";
     rows(&node.connect().await, schema).await;

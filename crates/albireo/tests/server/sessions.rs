@@ -45,7 +45,7 @@ async fn cached_plans_follow_definitions_and_settings() {
 
 #[tokio::test]
 async fn a_sequence_repeats_no_value_after_a_crash_and_skips_none_after_a_stop() {
-    let mut node = Node::start_with(&["--volatile-disk", "true"]);
+    let mut node = Node::start_with(&["--test-faults", "true"]);
     let draw = "SELECT min(n), max(n) FROM (SELECT nextval('s') FROM generate_series(1, 100)) AS drawn (n)";
     let client = node.connect().await;
     rows(&client, "CREATE SEQUENCE s").await;
@@ -124,7 +124,8 @@ async fn a_statement_beyond_the_memory_budget_fails_alone() {
         format!("SELECT v FROM {wide} ORDER BY v"),
         format!("SELECT count(*) FROM {wide} GROUP BY v"),
         format!("SELECT array_agg(v) FROM {wide}"),
-        format!("INSERT INTO t SELECT v FROM {wide}"),
+        // Writes spill to disk, but the rows that a change returns are held back in memory.
+        format!("INSERT INTO t SELECT v FROM {wide} RETURNING v"),
     ] {
         assert_eq!(
             state(client.simple_query(&statement).await),
