@@ -66,6 +66,9 @@ impl KeySet {
         let Some(shift) = hashed.clone().map(|(_, shift)| shift).min() else {
             return Arc::new(Self::new(&keys.collect::<Vec<_>>()));
         };
+        // The keys of the exact sets need room too.
+        let count: u64 = sets.iter().map(|set| u64::from(set.count())).sum();
+        let shift: u32 = shift.min(64 - (16 * count).next_power_of_two().trailing_zeros());
         let mut union = Self {
             words: vec![0; 1 << (64 - shift - u64::BITS.ilog2())],
             low: sets.iter().map(|set| set.low).min().unwrap_or(0),
