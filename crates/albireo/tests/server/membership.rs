@@ -128,3 +128,24 @@ async fn replicas_lie_in_distinct_zones_and_five_survive_the_loss_of_two() {
         );
     }
 }
+
+#[tokio::test]
+async fn the_others_start_although_the_emptied_first_node_has_founded_a_new_cluster() {
+    let mut cluster = Cluster::start(3).await;
+    cluster.wait_for_replicas().await;
+    rows(&cluster.connect(0).await, "CREATE TABLE t AS SELECT 7 AS a").await;
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    std::fs::remove_dir_all(cluster.nodes[0].path("data")).unwrap();
+    cluster.nodes[0].restart();
+
+    cluster.nodes[1].spawn();
+    while !cluster.nodes[1].log().contains("another cluster") {
+        sleep(Duration::from_millis(10)).await;
+    }
+    cluster.nodes[2].restart();
+    cluster.nodes[1].wait_until_ready().unwrap();
+    assert_eq!(
+        rows(&cluster.connect(1).await, "SELECT a FROM t").await,
+        ["7"]
+    );
+}

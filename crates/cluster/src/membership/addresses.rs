@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use albireo_rpc::{CallError, Network};
-use albireo_types::{Error, NodeId, Result};
+use albireo_types::{Error, NodeId, Result, SqlState};
 use futures::future::join_all;
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -125,9 +125,15 @@ pub(super) async fn greet_at_start(node: &Node) -> Result<()> {
         join_all(node.settings.join.iter().map(|address| node.greet(address))),
     );
     let is_welcome = members.iter().chain(&contacts).contains(&Ok(true));
-    let refusals = members.into_iter().filter_map(Result::err).collect();
+    let refusals: Vec<_> = members.into_iter().filter_map(Result::err).collect();
+    // A contact is usually a member's address too, and that member may be the one that lost its data or key. Then the
+    // majority decides. Two nodes have none without this one, so there a wrong key is taken for its own.
+    let is_doubtful = |refusal: &Error| {
+        refusals.iter().any(|other| other.state == refusal.state)
+            && (others.len() > 1 || refusal.state != SqlState::INVALID_PASSWORD)
+    };
     let by_contact = (contacts.into_iter().filter_map(Result::err))
-        .find(|refusal| !is_welcome || is_removal(refusal));
+        .find(|refusal| is_removal(refusal) || !(is_welcome || is_doubtful(refusal)));
     node.final_refusal(refusals)
         .or(by_contact)
         .map_or(Ok(()), Err)
