@@ -1,5 +1,6 @@
 //! What a tenure shows to recovery, which can reach other shards and nodes, and what it lets recovery do.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -9,14 +10,14 @@ use albireo_types::CommitTs;
 use super::flights::Stage;
 use super::{Flight, Tenure};
 use crate::locks::{Remedy, Wait};
-use crate::protocol::{Anchor, Answer, Attempt, Resolve, TransactionId};
+use crate::protocol::{Anchor, Answer, Attempt, Partner, Resolve, TransactionId};
 use crate::state::Command;
 
 /// An attempt that is prepared and not decided.
 #[derive(Clone, Debug)]
 pub struct Unresolved {
     pub attempt: Attempt,
-    pub participants: Vec<Anchor>,
+    pub participants: Arc<[Anchor]>,
     /// Since this tenure first knew it.
     pub age: Duration,
     /// An older transaction's prepare, or a split, waits for it.
@@ -30,7 +31,7 @@ pub struct Sweep {
     closed: CommitTs,
     /// Must be lowered to the oldest floor that is still prepared at any of `partners`.
     pub forgotten: CommitTs,
-    pub partners: Vec<Anchor>,
+    pub partners: Vec<Partner>,
 }
 
 impl Tenure {

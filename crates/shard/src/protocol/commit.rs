@@ -39,6 +39,26 @@ impl Anchor {
     }
 }
 
+/// Where an attempt that a shard has committed may still be prepared.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Partner {
+    Shard(Anchor),
+    /// Any of its shards.
+    Dataspace(DataspaceId),
+}
+
+impl Partner {
+    pub fn bounds(&self) -> Bounds {
+        match self {
+            Partner::Shard(Anchor { dataspace, key }) => Bounds {
+                dataspace: *dataspace,
+                range: KeyRange::inclusive(key, key),
+            },
+            Partner::Dataspace(dataspace) => Bounds::whole(*dataspace),
+        }
+    }
+}
+
 /// Commits a transaction's part on one shard, and gives its timestamp. With `participants` it only *prepares* it: the
 /// transaction commits, at the highest of their timestamps, once all have answered so.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,7 +67,7 @@ pub struct Commit {
     /// `None` if the transaction relies on no lock at this shard.
     pub hold: Option<Hold>,
     /// The anchors of all participants, this one included. Empty if this is the only one.
-    pub participants: Vec<Anchor>,
+    pub participants: Arc<[Anchor]>,
     pub changes_catalog: bool,
     /// Some participant has a staged load, so the commit must share its timestamp with no other.
     pub is_large: bool,
@@ -130,7 +150,8 @@ pub enum Status {
 /// Gives the lowest floor among the attempts that are prepared at a shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OldestPrepared {
-    pub anchor: Anchor,
+    /// The shard must cover these.
+    pub bounds: Bounds,
 }
 
 /// Durably takes `count` values of a counter that starts at 0, and gives the first. Only the first shard of the default

@@ -34,8 +34,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use commit::{
-    Anchor, Attempt, Changes, Commit, Decision, DropKeyspace, Inquire, OldestPrepared, Reserve,
-    Resolve, StageChunk, StagedLoad, Status,
+    Anchor, Attempt, Changes, Commit, Decision, DropKeyspace, Inquire, OldestPrepared, Partner,
+    Reserve, Resolve, StageChunk, StagedLoad, Status,
 };
 pub use lock::{
     Claim, Held, Hold, Lock, LockMany, LockMode, LockOwner, LockRange, LockReply, LockTable,

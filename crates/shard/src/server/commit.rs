@@ -163,7 +163,7 @@ impl Shard {
         &self,
         request: &OldestPrepared,
     ) -> Answer<Option<CommitTs>> {
-        let tenure = self.serving(|bounds| request.anchor.is_in(bounds))?;
+        let tenure = self.serving(|bounds| covers(bounds, &request.bounds))?;
         tenure.vouch_for(Ok(tenure.oldest_floor())).await
     }
 

@@ -57,7 +57,7 @@ pub(crate) enum Command<'a> {
 pub(crate) struct Part {
     pub attempt: Attempt,
     /// Empty for a commit in one phase.
-    pub participants: Vec<Anchor>,
+    pub participants: Arc<[Anchor]>,
     pub changes: Arc<Changes>,
     pub locks: LockRecord,
 }

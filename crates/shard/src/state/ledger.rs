@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use albireo_storage::{Batch, KeyRange, Metadata, Store};
-use albireo_types::{CommitTs, Error, Result, ShardId};
+use albireo_types::{CommitTs, DataspaceId, Error, Result, ShardId};
 use hashbrown::HashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,10 +16,13 @@ use smallvec::SmallVec;
 
 use super::command::{Committed, Part};
 use crate::locks::Trace;
-use crate::protocol::{Anchor, Attempt, Key, Lockable, TransactionId};
+use crate::protocol::{Anchor, Attempt, Key, Lockable, Partner, TransactionId};
 
 /// A partner's latest floor is rounded up by about a second, so that few commits have to write it.
 const PARTNER_ROUNDING: u64 = (1 << 30) - 1;
+
+/// Beyond this many, partners are noted by dataspace. Otherwise a commit on a thousand shards would leave a million.
+const MAX_SINGLE_PARTNERS: usize = 64;
 
 /// In an outcome's key, the floor and the transaction come before the anchor.
 const OUTCOME_ANCHOR_OFFSET: usize = 24;
@@ -35,6 +38,7 @@ enum Kind {
     Partner = 6,
     /// In order of floor, so that one range deletion forgets the old ones.
     Outcome = 7,
+    PartnerDataspace = 8,
 }
 
 /// Timestamps that only rise.
@@ -138,6 +142,22 @@ impl Records {
         Ok(map)
     }
 
+    fn partner_key(&self, partner: &Partner) -> Result<Key> {
+        Ok(match partner {
+            Partner::Shard(anchor) => self.key(Kind::Partner, &encode(anchor)?),
+            Partner::Dataspace(id) => self.key(Kind::PartnerDataspace, &encode(id)?),
+        })
+    }
+
+    fn partners(&self) -> Result<BTreeMap<Partner, CommitTs>> {
+        let shards = self.all::<Anchor, CommitTs, Vec<_>>(Kind::Partner)?;
+        let dataspaces = self.all::<DataspaceId, CommitTs, Vec<_>>(Kind::PartnerDataspace)?;
+        let shards = (shards.into_iter()).map(|(anchor, floor)| (Partner::Shard(anchor), floor));
+        let dataspaces =
+            (dataspaces.into_iter()).map(|(id, floor)| (Partner::Dataspace(id), floor));
+        Ok(shards.chain(dataspaces).collect())
+    }
+
     pub fn counter(&self, counter: u64) -> Result<u64> {
         Ok(self.get(Kind::Counter, &encode(&counter)?)?.unwrap_or(0))
     }
@@ -167,7 +187,7 @@ pub(crate) struct Ledger {
     pub prepared: HashMap<TransactionId, (Arc<Part>, CommitTs)>,
     pub refusals: HashMap<TransactionId, Attempt>,
     /// The other participants of the outcomes that are kept, each with a floor at or above all those outcomes'.
-    pub partners: BTreeMap<Anchor, CommitTs>,
+    pub partners: BTreeMap<Partner, CommitTs>,
     fences: HashMap<Lockable, CommitTs>,
 }
 
@@ -188,7 +208,7 @@ impl Ledger {
             marks: records.get(Kind::Marks, &[])?.unwrap_or_default(),
             prepared: records.all::<TransactionId, (Arc<Part>, CommitTs), _>(Kind::Prepared)?,
             refusals: records.all::<TransactionId, Attempt, _>(Kind::Refusal)?,
-            partners: records.all::<Anchor, CommitTs, _>(Kind::Partner)?,
+            partners: records.partners()?,
             fences: records.all::<Lockable, CommitTs, _>(Kind::Fence)?,
             records,
         })
@@ -250,16 +270,30 @@ impl Ledger {
 
     pub fn add_partners(&mut self, batch: &mut Batch, part: &Part) -> Result<()> {
         let floor = CommitTs(part.attempt.floor.0 | PARTNER_ROUNDING);
-        part.participants
-            .iter()
-            .filter(|anchor| !anchor.is_in(&part.changes.bounds))
-            .try_for_each(|anchor| self.raise_partner(batch, anchor, floor))
+        let are_many = self.partners.len() + part.participants.len() > MAX_SINGLE_PARTNERS;
+        for anchor in part.participants.iter() {
+            if anchor.is_in(&part.changes.bounds) {
+                continue;
+            }
+            let partner = match are_many {
+                true => Partner::Dataspace(anchor.dataspace),
+                false => Partner::Shard(anchor.clone()),
+            };
+            self.raise_partner(batch, partner, floor)?;
+        }
+        Ok(())
     }
 
-    fn raise_partner(&mut self, batch: &mut Batch, anchor: &Anchor, floor: CommitTs) -> Result<()> {
-        if self.partners.get(anchor).is_none_or(|known| *known < floor) {
-            self.partners.insert(anchor.clone(), floor);
-            self.records.put(batch, Kind::Partner, anchor, &floor)?;
+    fn raise_partner(
+        &mut self,
+        batch: &mut Batch,
+        partner: Partner,
+        floor: CommitTs,
+    ) -> Result<()> {
+        if (self.partners.get(&partner)).is_none_or(|known| *known < floor) {
+            let key = self.records.partner_key(&partner)?;
+            batch.put_metadata(Metadata::Shards, &key, &encode(&floor)?);
+            self.partners.insert(partner, floor);
         }
         Ok(())
     }
@@ -299,8 +333,8 @@ impl Ledger {
         {
             records.delete(batch, Kind::Refusal, &name)?;
         }
-        for (name, _) in self.partners.extract_if(.., |_, floor| *floor < forgotten) {
-            records.delete(batch, Kind::Partner, &name)?;
+        for (partner, _) in self.partners.extract_if(.., |_, floor| *floor < forgotten) {
+            batch.delete_metadata(Metadata::Shards, &records.partner_key(&partner)?);
         }
         for (name, fence) in self.fences.extract_if(|_, fence| *fence < forgotten) {
             marks.forgotten_fence = marks.forgotten_fence.max(fence);
@@ -348,8 +382,8 @@ impl Ledger {
         for table in tables.copied().collect::<Vec<_>>() {
             self.raise_fence(batch, table, source.fence(table).max(own.forgotten_fence))?;
         }
-        for (anchor, &floor) in &source.partners {
-            self.raise_partner(batch, anchor, floor)?;
+        for (partner, &floor) in &source.partners {
+            self.raise_partner(batch, partner.clone(), floor)?;
         }
         for &attempt in source.refusals.values() {
             self.refuse(batch, attempt)?;

@@ -66,7 +66,7 @@ impl Actor {
         Commit {
             attempt: self.attempt,
             hold: self.held.map(|held| held.hold),
-            participants: Vec::new(),
+            participants: Arc::default(),
             changes_catalog: false,
             is_large: false,
             changes: Arc::new(Changes {
@@ -80,7 +80,7 @@ impl Actor {
 
     fn prepare(&self, writes: &[(u16, &str)]) -> Commit {
         Commit {
-            participants: vec![Anchor::of(&Bounds::whole(DATASPACE)), elsewhere()],
+            participants: [Anchor::of(&Bounds::whole(DATASPACE)), elsewhere()].into(),
             ..self.commit(writes)
         }
     }

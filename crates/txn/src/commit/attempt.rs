@@ -1,5 +1,7 @@
 //! One attempt at a commit: a single request on one shard, or a round of prepares on several.
 
+use std::sync::Arc;
+
 use albireo_shard::{
     Anchor, Answer, Attempt, Commit, Decision, Inquire, Rejection, Resolve, Status,
 };
@@ -102,11 +104,11 @@ impl Transaction {
         failpoint::pass("coordinator.before_send");
         match parts.as_mut_slice() {
             [part] => {
-                self.commit_on_one(request(part, Vec::new()), &mut part.target)
+                self.commit_on_one(request(part, Arc::default()), &mut part.target)
                     .await
             }
             parts => {
-                let anchors: Vec<_> = parts
+                let anchors: Arc<[_]> = parts
                     .iter()
                     .map(|part| Anchor::of(part.target.bounds()))
                     .collect();

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use albireo_shard::{Anchor, OldestPrepared, Shard};
+use albireo_shard::{OldestPrepared, Partner, Shard};
 use albireo_types::{CommitTs, DataspaceId, Error, Result, SqlState};
 use futures::{StreamExt, stream};
 use hashbrown::HashMap;
@@ -48,20 +48,23 @@ pub(super) async fn sweep(database: &Database, horizon: CommitTs) {
         .await;
 }
 
-/// For each shard, a floor below which nothing is prepared there. It is the lowest if the shard does not answer.
-async fn settled_below(database: &Database, mut anchors: Vec<Anchor>) -> HashMap<Anchor, CommitTs> {
-    anchors.sort_unstable();
-    anchors.dedup();
-    let ask = |anchor| async move {
-        let request = OldestPrepared { anchor };
-        let floor = match database.call_at(&request.anchor, &request).await {
-            Ok(oldest) => oldest.unwrap_or(CommitTs::MAX),
+/// For each partner, a floor below which nothing is prepared there. It is the lowest if a shard does not answer.
+async fn settled_below(
+    database: &Database,
+    mut partners: Vec<Partner>,
+) -> HashMap<Partner, CommitTs> {
+    partners.sort_unstable();
+    partners.dedup();
+    let answers = stream::iter(partners).map(|partner| async move {
+        let ask =
+            |target, bounds| async move { database.ask(&target, &OldestPrepared { bounds }).await };
+        let floor = match database.on_each_shard(vec![partner.bounds()], ask).await {
+            Ok(oldest) => oldest.into_iter().flatten().min().unwrap_or(CommitTs::MAX),
             Err(error) if error.state == SqlState::UNDEFINED_OBJECT => CommitTs::MAX,
             Err(_) => CommitTs::MIN,
         };
-        (request.anchor, floor)
-    };
-    let answers = stream::iter(anchors).map(ask);
+        (partner, floor)
+    });
     answers.buffer_unordered(REQUESTS_AT_ONCE).collect().await
 }
 
@@ -76,8 +79,9 @@ impl Database {
         let routes = self.master().routes();
         let others = routes
             .iter()
-            .map(|route| Anchor::of(&route.descriptor.bounds))
-            .filter(|anchor| !ids.contains(&anchor.dataspace))
+            .map(|route| route.descriptor.bounds.dataspace)
+            .filter(|id| !ids.contains(id))
+            .map(Partner::Dataspace)
             .collect();
         let settled = settled_below(self, others).await;
         if settled.values().any(|&floor| floor < horizon) {

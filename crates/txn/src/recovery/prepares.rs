@@ -4,16 +4,18 @@
 //! Otherwise the inquiry has made sure that one never will. Any number of nodes may do this at once, beside a live
 //! coordinator, and all reach the same decision.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use albireo_shard::{Decision, Inquire, Resolve, Status, Tenure, TransactionId, Unresolved};
+use albireo_shard::{
+    Attempt, Decision, Inquire, Resolve, Status, Tenure, TransactionId, Unresolved,
+};
 use albireo_storage::failpoint;
 use albireo_types::{CommitTs, Result, SqlState};
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use tokio::sync::mpsc;
 
 use crate::database::{Database, WeakDatabase};
@@ -21,7 +23,10 @@ use crate::database::{Database, WeakDatabase};
 /// How long a live coordinator gets for its first attempt. Each later one gets twice as long, so a slow one ends too.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The same, while an older transaction or a split waits for the attempt.
+/// It gets this much more for each participant.
+const PATIENCE_FOR_EACH: Duration = Duration::from_millis(5);
+
+/// The patience while an older transaction or a split waits for the attempt.
 const CONTESTED_PATIENCE: Duration = Duration::from_millis(10);
 
 const MAX_DOUBLINGS: u32 = 6;
@@ -48,7 +53,7 @@ impl Finisher {
         for unresolved in tenure.unresolved() {
             let patience = match unresolved.is_contested {
                 true => CONTESTED_PATIENCE,
-                false => PATIENCE,
+                false => PATIENCE + PATIENCE_FOR_EACH * unresolved.participants.len() as u32,
             };
             let patience = patience * (1 << unresolved.attempt.number.min(MAX_DOUBLINGS));
             let otherwise = match gone.contains(&unresolved.attempt.transaction) {
@@ -66,41 +71,59 @@ impl Finisher {
     }
 }
 
-/// A case that fails, because a participant has no leader, is still overdue and so comes again.
+/// What the participants' answers came to: the commit's timestamp, or `None` for an abort.
+type Verdict = OnceLock<Option<CommitTs>>;
+
+impl Case {
+    fn resolve_here(&self, committed_at: Option<CommitTs>) -> Resolve {
+        let request = Resolve {
+            attempt: self.unresolved.attempt,
+            decision: committed_at.map_or(self.otherwise, Decision::Commit),
+        };
+        if let Some(tenure) = self.tenure.upgrade() {
+            tenure.resolve(&request);
+        }
+        request
+    }
+}
+
+/// A node inquires into an attempt once at a time, however many of its participants it leads.
+///
+/// A case that is passed over, or fails because a participant has no leader, is still overdue and so comes again.
 async fn finish_all(database: WeakDatabase, mut cases: mpsc::UnboundedReceiver<Case>) {
-    let (mut open, mut running) = (HashSet::new(), FuturesUnordered::new());
+    let mut open = HashMap::<Attempt, Arc<Verdict>>::new();
+    let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
-            Some(name) = running.next() => drop(open.remove(&name)),
+            Some(attempt) = running.next() => drop(open.remove(&attempt)),
             case = cases.recv() => {
                 let (Some(case), Some(database)) = (case, database.upgrade()) else {
                     return;
                 };
-                let name = (case.tenure.upgrade().map(|tenure| tenure.id()), case.unresolved.attempt);
-                if open.insert(name) {
-                    running.push(async move {
-                        if let Err(error) = finish(&database, &case).await {
-                            tracing::warn!("a prepared transaction stays unresolved for now: {error}");
-                        }
-                        name
-                    });
+                let attempt = case.unresolved.attempt;
+                if let Some(verdict) = open.get(&attempt) {
+                    if let Some(&committed_at) = verdict.get() {
+                        case.resolve_here(committed_at);
+                    }
+                    continue;
                 }
+                let verdict = open.entry(attempt).or_default().clone();
+                running.push(async move {
+                    if let Err(error) = finish(&database, &case, &verdict).await {
+                        tracing::warn!("a prepared transaction stays unresolved for now: {error}");
+                    }
+                    attempt
+                });
             }
         }
     }
 }
 
-async fn finish(database: &Database, case: &Case) -> Result<()> {
-    let attempt = case.unresolved.attempt;
-    let decision = match commit_timestamp(database, &case.unresolved).await? {
-        Some(at) => Decision::Commit(at),
-        None => case.otherwise,
-    };
+async fn finish(database: &Database, case: &Case, verdict: &Verdict) -> Result<()> {
+    let committed_at = commit_timestamp(database, &case.unresolved).await?;
+    verdict.get_or_init(|| committed_at);
     failpoint::pass("recovery.before_resolve");
-    let request = Resolve { attempt, decision };
-    if let Some(tenure) = case.tenure.upgrade() {
-        tenure.resolve(&request);
-    }
+    let request = case.resolve_here(committed_at);
     failpoint::pass("recovery.during_resolve");
     // Those that miss this find out for themselves.
     let participants = case.unresolved.participants.iter();
@@ -114,7 +137,7 @@ async fn commit_timestamp(
     unresolved: &Unresolved,
 ) -> Result<Option<CommitTs>> {
     let mut inquiries = FuturesUnordered::new();
-    for anchor in &unresolved.participants {
+    for anchor in unresolved.participants.iter() {
         let request = Inquire {
             attempt: unresolved.attempt,
             anchor: anchor.clone(),

@@ -51,6 +51,8 @@ struct Coordinator {
     space: Keyspace,
     attempt: Attempt,
     bounds: Vec<Bounds>,
+    /// Participants besides those, which are only named.
+    bystanders: Vec<Anchor>,
     _view: ReadView,
 }
 
@@ -77,6 +79,7 @@ impl Coordinator {
             bounds: (0..3)
                 .map(|key| route(key).descriptor.bounds.clone())
                 .collect(),
+            bystanders: Vec::new(),
             database,
             space,
             _view: view,
@@ -120,7 +123,9 @@ impl Coordinator {
             let request = Commit {
                 attempt: self.attempt,
                 hold: Some(holds[usize::from(key)]),
-                participants: self.bounds.iter().map(Anchor::of).collect(),
+                participants: (self.bounds.iter().map(Anchor::of))
+                    .chain(self.bystanders.clone())
+                    .collect(),
                 changes_catalog: false,
                 is_large: false,
                 changes: Arc::new(Changes {
@@ -205,6 +210,12 @@ async fn a_transaction_is_all_or_nothing_wherever_its_coordinator_stops() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_outcome_stays_while_another_participant_is_prepared() {
+    sweep_beside_a_prepare(0).await;
+    // So many are remembered only by their dataspaces.
+    sweep_beside_a_prepare(100).await;
+}
+
+async fn sweep_beside_a_prepare(bystanders: u8) {
     let cluster = TestCluster::start(1).await;
     let database = cluster.node(0);
     let space = three_shards(&database).await;
@@ -212,6 +223,9 @@ async fn an_outcome_stays_while_another_participant_is_prepared() {
     let _open = database
         .open_transactions()
         .enter(coordinator.attempt.transaction);
+    let dataspace = three_shards(&database).await.dataspace;
+    let keys = (0..bystanders).map(|byte| vec![byte]);
+    coordinator.bystanders = keys.map(|key| Anchor { dataspace, key }).collect();
     let at = coordinator.prepare(&[0, 1, 2], 7).await;
     let sweep_twice = async || {
         for _ in 0..2 {

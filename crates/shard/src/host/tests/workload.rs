@@ -97,7 +97,7 @@ impl Cluster {
                 floor: CommitTs(number),
             },
             hold: None,
-            participants: Vec::new(),
+            participants: Arc::default(),
             changes_catalog: false,
             is_large: false,
             changes: Arc::new(Changes {
