@@ -47,6 +47,33 @@ pub(crate) struct Load {
     pub ranges: Vec<KeyRange>,
 }
 
+impl Load {
+    /// Whether resolving both as one has the effect of resolving `next` after this.
+    pub fn can_absorb(&self, next: &Load) -> bool {
+        let is_apart = |range: &KeyRange| {
+            let place = self.place_of(range);
+            let mut neighbours = self.ranges[place.saturating_sub(1)..].iter().take(2);
+            !neighbours.any(|other| other.overlaps(range))
+        };
+        self.kind == next.kind
+            && (self.kind != LoadKind::Written || self.at == next.at)
+            && next.ranges.iter().all(is_apart)
+    }
+
+    pub fn absorb(&mut self, next: Load) {
+        self.at = self.at.max(next.at);
+        next.ranges.into_iter().for_each(|range| self.add(range));
+    }
+
+    fn add(&mut self, range: KeyRange) {
+        self.ranges.insert(self.place_of(&range), range);
+    }
+
+    fn place_of(&self, range: &KeyRange) -> usize {
+        (self.ranges).partition_point(|other| other.start < range.start)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum LoadKind {
     /// A commit wrote those rows of the ranges that carry its timestamp. Its deletes are listed.
@@ -166,10 +193,7 @@ impl Recorder {
             _ => None,
         });
         if let Some(load) = same_commit {
-            let place = load
-                .ranges
-                .partition_point(|other| other.start < range.start);
-            load.ranges.insert(place, range.clone());
+            load.add(range.clone());
             return;
         }
         self.close(space);

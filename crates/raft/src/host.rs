@@ -22,6 +22,9 @@ use crate::{Group, GroupId, Members, RaftTransport, Start, checkpoint, patrol};
 /// How many snapshots a host sends at once.
 const OUTGOING_SNAPSHOTS: usize = 2;
 
+/// How many more may have been sent, and wait to be installed. Small ones spend most of their time so.
+const DELIVERED_SNAPSHOTS: usize = 32;
+
 /// Clones share it. When the last is dropped, its replicas stop as in a crash.
 #[derive(Clone)]
 pub struct RaftHost(Arc<Owner>);
@@ -53,6 +56,7 @@ pub(crate) struct Host {
     /// Held while a machine applies, since the machines of one disk share their storage.
     pub applying: tokio::sync::Mutex<()>,
     pub outgoing_snapshots: Arc<Semaphore>,
+    pub delivered_snapshots: Arc<Semaphore>,
     pub elections: AtomicU64,
     pub snapshots_sent: AtomicU64,
     pub snapshots_installed: AtomicU64,
@@ -92,6 +96,7 @@ impl RaftHost {
             since_patrol: Stopwatch::default(),
             applying: tokio::sync::Mutex::default(),
             outgoing_snapshots: Arc::new(Semaphore::new(OUTGOING_SNAPSHOTS)),
+            delivered_snapshots: Arc::new(Semaphore::new(DELIVERED_SNAPSHOTS)),
             elections: AtomicU64::new(0),
             snapshots_sent: AtomicU64::new(0),
             snapshots_installed: AtomicU64::new(0),

@@ -36,6 +36,8 @@ pub struct StoreSettings {
     pub memory: StoreMemory,
     /// Creating a family takes longer the more there are, so indexes beyond this many share one.
     pub max_index_families: usize,
+    /// This much of an import is written like any batch, since a file costs several syncs however small it is.
+    pub small_import_bytes: usize,
 }
 
 impl StoreSettings {
@@ -44,6 +46,7 @@ impl StoreSettings {
         StoreSettings {
             memory: StoreMemory::new(node_bytes / 5, (node_bytes / 16).clamp(4 << 20, 1 << 30)),
             max_index_families: 64,
+            small_import_bytes: 256 << 10,
         }
     }
 
@@ -122,7 +125,10 @@ pub(crate) struct Inner {
     pub read_options: ReadOptions,
     pub write_options: WriteOptions,
     pub max_index_families: usize,
+    pub small_import_bytes: usize,
     sequence_at_last_check: AtomicU64,
+    /// The writes up to this one are known to be durable.
+    flushed_sequence: AtomicU64,
     /// The first sign that the store cannot be relied on any more.
     fault: OnceLock<Error>,
 }
@@ -160,7 +166,9 @@ impl Store {
             read_options: ReadOptions::default(),
             write_options,
             max_index_families: settings.max_index_families,
+            small_import_bytes: settings.small_import_bytes,
             sequence_at_last_check: AtomicU64::new(0),
+            flushed_sequence: AtomicU64::new(0),
             fault: OnceLock::new(),
         };
         let store = Store {
@@ -262,12 +270,20 @@ impl Store {
         Arc::strong_count(&self.inner) > 1
     }
 
-    /// Makes every batch written so far durable. Blocks until it is.
+    /// Makes every batch written so far durable. Blocks until it is. Calls that wait together share one flush.
     pub fn flush(&self) -> Result<()> {
         self.inner
             .disk
             .check_writable(&self.inner.staging_directory)?;
-        self.flush_families(true, &self.lock_families())?;
+        let wanted = self.db().latest_sequence_number();
+        let placing = self.lock_families();
+        let flushed = &self.inner.flushed_sequence;
+        if flushed.load(Ordering::Relaxed) < wanted {
+            let written = self.db().latest_sequence_number();
+            self.flush_families(true, &placing)?;
+            flushed.store(written, Ordering::Relaxed);
+        }
+        drop(placing);
         self.note_flushes()
     }
 

@@ -108,17 +108,25 @@ impl TableCopy {
     }
 
     /// Resolves the next log entry, if it is still a bulk load once this thread has the writer's
-    /// lock.
+    /// lock. Like ones that follow go with it, or a thousand tiny shards would each get a segment.
     pub(super) fn load_next(&self) -> Result<()> {
         let mut writer = self.lock_writer()?;
-        let mut next = None;
+        let mut next: Option<(u64, Load)> = None;
         let unread =
             Key::new(self.space, Record::Log, self.state.lock().resolved + 1).through(u64::MAX);
         manifest::scan(&self.context.store, &unread, |key, value| {
-            if let LogEntry::Load(load) = manifest::decode(value)? {
-                next = Some((key.number, load));
+            let LogEntry::Load(load) = manifest::decode(value)? else {
+                return Ok(ControlFlow::Break(()));
+            };
+            match &mut next {
+                None => next = Some((key.number, load)),
+                Some((sequence, first)) if first.can_absorb(&load) => {
+                    first.absorb(load);
+                    *sequence = key.number;
+                }
+                Some(_) => return Ok(ControlFlow::Break(())),
             }
-            Ok(ControlFlow::Break(()))
+            Ok(ControlFlow::Continue(()))
         })?;
         let Some((sequence, load)) = next else {
             return Ok(());

@@ -157,8 +157,7 @@ pub(super) async fn send(
     spawn_thread(move |runtime| {
         let is_wanted = || !sender.is_closed() && line.is_up() && line.is_wanted();
         let connection = Connection { runtime, stream };
-        let result = stream_out(&line, connection, vote, point, source, &is_wanted);
-        drop(permit);
+        let result = stream_out(&line, connection, vote, point, source, permit, &is_wanted);
         let _ = sender.send(result);
     })?;
     let result = receiver.await.unwrap_or_else(|_| Err(broken("crashed")));
@@ -177,6 +176,7 @@ fn stream_out(
     vote: Vote,
     point: SnapshotMeta,
     mut source: Box<dyn SnapshotSource>,
+    sending: OwnedSemaphorePermit,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<Vote> {
     let offer = Offer {
@@ -193,10 +193,11 @@ fn stream_out(
         }
         drop(source);
         connection.send(&None::<Bytes>, is_wanted)?;
-        line.replica
-            .host
-            .snapshots_sent
-            .fetch_add(1, Ordering::Relaxed);
+        let host = &line.replica.host;
+        host.snapshots_sent.fetch_add(1, Ordering::Relaxed);
+        // The next transfer need not wait for this installation, unless too many are waiting.
+        let delivered = host.delivered_snapshots.clone().try_acquire_owned();
+        let _permit = delivered.unwrap_or(sending);
         verdict = connection.receive(is_wanted)?;
     }
     match verdict {

@@ -87,7 +87,7 @@ pub(super) struct DiskStore {
     /// Capacity and free bytes, as last measured.
     space: Mutex<(u64, u64)>,
     /// Held while replicas are created, and while an empty shelf is taken away. It lists those still being deleted.
-    pub furnishing: tokio::sync::Mutex<BTreeSet<DataspaceId>>,
+    pub furnishing: Arc<tokio::sync::Mutex<BTreeSet<DataspaceId>>>,
 }
 
 impl DiskStore {
@@ -99,7 +99,7 @@ impl DiskStore {
             shelves: Mutex::default(),
             failure: Mutex::default(),
             space: Mutex::default(),
-            furnishing: tokio::sync::Mutex::default(),
+            furnishing: Arc::default(),
         };
         match disk.open_shelves(equipment) {
             Ok(()) => disk.measure_space(),

@@ -153,7 +153,7 @@ impl OfflineDisk {
             (None, Some(dataspace)) => self.disk.open_exclusive(dataspace, &self.equipment)?,
             (None, None) => return Err(disk_closed()),
         };
-        if let (_, Some(refusal)) = shelf.create(vec![new.record()])? {
+        if let (_, Some(refusal)) = shelf.create(vec![new.record()])?.finish()? {
             return Err(Error::internal(refusal));
         }
         self.adopt(id).await

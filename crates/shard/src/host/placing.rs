@@ -66,23 +66,26 @@ impl ShardHost {
         });
 
         let mut machines = Vec::new();
-        let discarding = disk.furnishing.lock().await;
         for run in
             wanted.chunk_by(|one, next| one.exclusive_dataspace() == next.exclusive_dataspace())
         {
             let exclusive = run[0].exclusive_dataspace();
+            let discarding = disk.furnishing.clone().lock_owned().await;
             if let Some(id) = exclusive.filter(|id| discarding.contains(id)) {
                 outcome = Outcome::Busy(format!("dataspace {id} is being deleted from the disk"));
                 continue;
             }
             let (host, disk) = (self.clone(), disk.clone());
             let records = run.iter().map(NewReplica::record).collect();
-            let create = move || host.furnish(&disk, exclusive)?.create(records);
+            let create = move || {
+                let creation = host.furnish(&disk, exclusive)?.create(records)?;
+                drop(discarding);
+                creation.finish()
+            };
             let (mut present, refusal) = run_blocking(create).await?;
             machines.append(&mut present);
             outcome = refusal.map_or(outcome, Outcome::Busy);
         }
-        drop(discarding);
         join_all(machines.iter().map(|machine| machine.reach(Stage::Running))).await;
         self.working_disk(order.store)?;
         outcome.into_step()

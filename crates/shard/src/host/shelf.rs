@@ -278,12 +278,8 @@ impl Shelf {
         Ok(())
     }
 
-    /// Durably adds the replicas that are missing and have room, and starts them. Returns those that exist now, and
-    /// why the first of the others does not. Blocks.
-    pub fn create(
-        self: &Arc<Self>,
-        records: Vec<Record>,
-    ) -> Result<(Vec<Arc<ReplicaMachine>>, Option<String>)> {
+    /// Adds the replicas that are missing and have room. Blocks.
+    pub fn create(self: &Arc<Self>, records: Vec<Record>) -> Result<Creation> {
         let rearranging = self.rearrange();
         self.sweep(&rearranging, None)?;
         let (mut existing, mut created, mut refusal) = (Vec::new(), Vec::new(), None);
@@ -301,13 +297,12 @@ impl Shelf {
                 Err(reason) => refusal = refusal.or(Some(reason)),
             }
         }
-        if !created.is_empty() {
-            self.rows.flush()?;
-            failpoint::pass("create.after_record");
-        }
-        created.iter().for_each(|new| self.start(new.clone()));
-        existing.append(&mut created);
-        Ok((existing, refusal))
+        Ok(Creation {
+            shelf: self.clone(),
+            existing,
+            created,
+            refusal,
+        })
     }
 
     /// The replica, if it is here already, or why it cannot be added.
@@ -331,6 +326,31 @@ impl Shelf {
             Some(other) => Err(format!("shard {other} still has keys of shard {id}")),
             None => Ok(None),
         }
+    }
+}
+
+/// Replicas that are on a shelf, but neither durable nor running. It holds no lock, so that many can share a flush.
+#[must_use]
+pub(super) struct Creation {
+    shelf: Arc<Shelf>,
+    existing: Vec<Arc<ReplicaMachine>>,
+    created: Vec<Arc<ReplicaMachine>>,
+    refusal: Option<String>,
+}
+
+impl Creation {
+    /// Makes the new replicas durable, and starts them. Returns the wanted ones that exist now, and why the first of
+    /// the others does not. Blocks.
+    pub fn finish(mut self) -> Result<(Vec<Arc<ReplicaMachine>>, Option<String>)> {
+        if !self.created.is_empty() {
+            self.shelf.rows.flush()?;
+            failpoint::pass("create.after_record");
+        }
+        for machine in self.created {
+            self.shelf.start(machine.clone());
+            self.existing.push(machine);
+        }
+        Ok((self.existing, self.refusal))
     }
 }
 

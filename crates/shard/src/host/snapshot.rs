@@ -157,7 +157,7 @@ impl SnapshotSink for Incoming {
         let mut batch = shelf.rows.batch();
         unfinished.put(&mut batch)?;
         batch.write()?;
-        // The import removes old files at once, but flushes by itself before it brings any in.
+        // The import removes old files at once, but flushes by itself before it brings any file in.
         if has_old_rows {
             shelf.rows.flush()?;
         }
@@ -172,6 +172,8 @@ impl SnapshotSink for Incoming {
         machine.standing.put_applied(&mut batch, index);
         machine.replace_record(&mut record, incoming, batch)?;
         machine.transactions.reload()?;
+        // The claim still guards the keys, and other installations can share the flush.
+        drop(rearranging);
         shelf.rows.flush()?;
         failpoint::pass("snapshot.after_install");
         Ok(())

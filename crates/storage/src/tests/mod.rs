@@ -29,6 +29,8 @@ const fn space(storage: u64, kind: KeyspaceKind) -> Keyspace {
 fn try_open(directory: &Path) -> albireo_types::Result<Store> {
     let settings = StoreSettings {
         max_index_families: 2,
+        // Imports then come partly as batches and partly as files.
+        small_import_bytes: 256,
         ..StoreSettings::for_memory(256 << 20)
     };
     Store::open(directory, &settings, Arc::new(SystemDisk))

@@ -107,6 +107,7 @@ fn stores_share_memory_but_not_records() {
     let settings = StoreSettings {
         memory: StoreMemory::new(8 << 20, 32 << 20),
         max_index_families: 2,
+        small_import_bytes: 0,
     };
     let open = |index: usize| {
         Store::open(directories[index].path(), &settings, Arc::new(SystemDisk)).unwrap()

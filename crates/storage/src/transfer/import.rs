@@ -1,4 +1,4 @@
-//! Turns the chunks of an export into files, and installs them.
+//! Sets the chunks of an export aside, and installs them.
 
 use std::collections::BTreeMap;
 
@@ -25,6 +25,8 @@ pub struct Import {
     next_number: u64,
     metadata: Vec<(Metadata, KeyRange)>,
     gathered: Option<(Section, Entries)>,
+    /// The records that are too few to be worth a file.
+    held: Vec<(Section, Entries)>,
     files: Vec<(Section, StagingFile)>,
     staged: Vec<(StagedChunk, Vec<StagingFile>)>,
     latest: BTreeMap<Keyspace, CommitTs>,
@@ -54,6 +56,7 @@ impl Store {
             next_number: 0,
             metadata: Vec::new(),
             gathered: None,
+            held: Vec::new(),
             files: Vec::new(),
             staged: Vec::new(),
             latest: BTreeMap::new(),
@@ -90,7 +93,7 @@ impl Import {
             Piece::Records(section, records) => self.add_records(section, &records)?,
             Piece::Staged(chunk, files) => self.add_staged(chunk, &files)?,
             Piece::End { horizon } => {
-                self.write_gathered()?;
+                self.set_gathered_aside()?;
                 self.horizon = Some(horizon);
             }
         }
@@ -102,7 +105,7 @@ impl Import {
         if let Some((open, gathered)) = &self.gathered
             && (*open != section || gathered.bytes() >= FILE_BYTES)
         {
-            self.write_gathered()?;
+            self.set_gathered_aside()?;
         }
         if let Section::Newest(space) = section {
             let latest = self.latest.entry(space).or_default();
@@ -121,10 +124,15 @@ impl Import {
         Ok(())
     }
 
-    fn write_gathered(&mut self) -> Result<()> {
+    fn set_gathered_aside(&mut self) -> Result<()> {
         let Some((section, records)) = self.gathered.take() else {
             return Ok(());
         };
+        let held_bytes: usize = self.held.iter().map(|(_, held)| held.bytes()).sum();
+        if held_bytes + records.bytes() <= self.store.inner.small_import_bytes {
+            self.held.push((section, records));
+            return Ok(());
+        }
         let file = self.store.staging_file();
         let mut writer = self.store.table_writer(file.path())?;
         for (key, record) in records.iter() {
@@ -160,23 +168,54 @@ impl Import {
         store.remove(self.shard, &self.bounds)?;
         let mut batch = store.batch();
         for (owner, range) in &self.metadata {
-            batch.delete_metadata_range(*owner, range);
+            if store.has_keys(&store.inner.families.metadata, owner.stored_range(range))? {
+                batch.delete_metadata_range(*owner, range);
+            }
         }
         batch.write()?;
         store.adopt_horizon(horizon)?;
-        for (section, _) in &self.files {
+        let held = self.held.iter().map(|(section, _)| section);
+        for section in held.chain(self.files.iter().map(|(section, _)| section)) {
             if let Section::Newest(space) | Section::History(space) = *section {
                 store.writable_family(space)?;
             }
         }
         // Files are durable as soon as they are moved in, so what describes them must be durable first.
-        store.flush()?;
+        if !self.files.is_empty() || !self.staged.is_empty() {
+            store.flush()?;
+        }
         failpoint::pass("import.after_removal");
 
-        self.ingest()?;
-        store.gather_level_zero()?;
+        if !self.files.is_empty() {
+            self.ingest()?;
+            store.gather_level_zero()?;
+        }
+        self.write_held()?;
         failpoint::pass("import.after_ingestion");
 
+        if !self.staged.is_empty() {
+            self.adopt_staged()?;
+        }
+        Ok(Imported {
+            latest: self.latest,
+        })
+    }
+
+    fn write_held(&self) -> Result<()> {
+        let store = &self.store;
+        let mut batch = store.batch();
+        for (section, records) in &self.held {
+            if let Some(family) = store.family_of(*section) {
+                for (key, record) in records.iter() {
+                    batch.writes.put_cf(&family, key, record);
+                }
+            }
+        }
+        store.inner.memory.recent.write_anywhere(|| batch.write())
+    }
+
+    fn adopt_staged(&self) -> Result<()> {
+        let store = &self.store;
         let mut batch = store.batch();
         for (chunk, files) in &self.staged {
             for (file, (_, path)) in files.iter().zip(store.chunk_files(chunk)) {
@@ -185,10 +224,7 @@ impl Import {
             batch.put_chunk(chunk)?;
         }
         store.sync_staging()?;
-        batch.write()?;
-        Ok(Imported {
-            latest: self.latest,
-        })
+        batch.write()
     }
 
     fn ingest(&self) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Moving a shard's keys from one store to another, and removing them.
 //!
-//! An [`Export`] reads a RocksDB snapshot and yields numbered chunks. An [`Import`] turns them into SST files, which
-//! touch nothing until they are installed. Records name no load on the way: the receiver knows nothing of loads that
-//! have committed. Those that are still staged travel as their files.
+//! An [`Export`] reads a RocksDB snapshot and yields numbered chunks. An [`Import`] holds a few records in memory and
+//! turns the rest into SST files. Neither touches anything until it is installed. Records name no load on the way: the
+//! receiver knows nothing of loads that have committed. Those that are still staged travel as their files.
 //!
 //! Garbage collection goes on during an export. So the last chunk gives the sender's horizon as it is by then, and
 //! the receiver raises its own to that.

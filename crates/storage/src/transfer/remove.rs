@@ -31,6 +31,11 @@ impl Store {
                     self.remove_each(section, range, bounds)?;
                     continue;
                 }
+                // A flush holds the lock, and a shard that arrives mostly has nothing to remove.
+                let family = self.family_of(section);
+                if !family.map_or(Ok(false), |family| self.has_keys(&family, range.clone()))? {
+                    continue;
+                }
                 let placing = self.lock_families();
                 if let Some(family) = self.family_of(section) {
                     batch.remove_range(&family, range, &placing)?;

@@ -50,6 +50,7 @@ pub struct Cluster {
     pub client: Network,
     pub counter: Arc<Counter>,
     pub is_exclusive: bool,
+    store: fn() -> StoreSettings,
     directory: TempDir,
     _turn: tokio::sync::MutexGuard<'static, ()>,
 }
@@ -63,15 +64,37 @@ fn network_of(node: u64) -> Network {
     network
 }
 
+pub fn usual_store() -> StoreSettings {
+    StoreSettings::for_memory(1 << 28)
+}
+
+/// Takes even the smallest snapshot as it would a large one.
+pub fn filing_store() -> StoreSettings {
+    StoreSettings {
+        small_import_bytes: 0,
+        ..usual_store()
+    }
+}
+
 impl Cluster {
     /// Starts nodes 1 to `nodes`, and founds one shard on `voters`.
     pub async fn start(nodes: u64, voters: &[StoreId], is_exclusive: bool) -> Arc<Cluster> {
+        Cluster::start_with(nodes, voters, is_exclusive, usual_store).await
+    }
+
+    pub async fn start_with(
+        nodes: u64,
+        voters: &[StoreId],
+        is_exclusive: bool,
+        store: fn() -> StoreSettings,
+    ) -> Arc<Cluster> {
         let cluster = Cluster {
             _turn: ONE_AT_A_TIME.lock().await,
             nodes: Mutex::default(),
             client: network_of(100),
             counter: Arc::default(),
             is_exclusive,
+            store,
             directory: TempDir::new().unwrap(),
         };
         for node in 1..=nodes {
@@ -116,7 +139,7 @@ impl Cluster {
                 checkpoint_bytes: 64 << 10,
                 retained_bytes: 0,
             },
-            store: StoreSettings::for_memory(1 << 28),
+            store: (self.store)(),
             columns: ColumnSettings::with_segment_rows(512),
         }
     }

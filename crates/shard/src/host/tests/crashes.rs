@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use albireo_rpc::FaultPlan;
-use albireo_storage::VolatileDisk;
 use albireo_storage::failpoint::{self, Action};
+use albireo_storage::{StoreSettings, VolatileDisk};
 use albireo_types::ShardId;
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
 
-use super::cluster::{Cluster, merge_of, move_of, split_of};
+use super::cluster::{Cluster, filing_store, merge_of, move_of, split_of, usual_store};
 use super::workload::History;
 use super::{FIRST, eventually, first_disks, key, store};
 use crate::host::*;
@@ -166,12 +166,27 @@ async fn a_move_survives_a_crash_at_every_step() {
         "remove.after_retire",
         "sweep.after_remove",
     ];
+    crash_while_moving(&failpoints, usual_store).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_move_by_files_survives_a_crash_at_every_step_of_the_import() {
+    let failpoints = [
+        "import.after_removal",
+        "import.after_ingestion",
+        "snapshot.after_ingest",
+        "snapshot.after_install",
+    ];
+    crash_while_moving(&failpoints, filing_store).await;
+}
+
+async fn crash_while_moving(failpoints: &[&str], settings: fn() -> StoreSettings) {
     for seed in seeds() {
-        let cluster = Cluster::start(4, &first_disks(1..=3), false).await;
+        let cluster = Cluster::start_with(4, &first_disks(1..=3), false, settings).await;
         let mut history = History::default();
         cluster.split(FIRST, key(30_000)).await;
         cluster.insert(50, &mut history).await;
-        for (failpoint, turn) in failpoints.into_iter().zip(seed..) {
+        for (failpoint, turn) in failpoints.iter().zip(seed..) {
             let before = cluster.leader(FIRST).await.members.voters;
             let mut voters = first_disks(1..=4);
             voters.retain(|&voter| voter != before[turn as usize % 3]);
@@ -193,7 +208,12 @@ async fn a_move_survives_a_crash_at_every_step() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_voter_survives_crashes_while_a_snapshot_replaces_its_rows() {
-    let cluster = Cluster::start(3, &first_disks(1..=3), false).await;
+    crash_while_replacing_rows(usual_store).await;
+    crash_while_replacing_rows(filing_store).await;
+}
+
+async fn crash_while_replacing_rows(settings: fn() -> StoreSettings) {
+    let cluster = Cluster::start_with(3, &first_disks(1..=3), false, settings).await;
     let mut history = History::default();
     cluster.check(&mut history).await;
     cluster.check(&mut history).await;
