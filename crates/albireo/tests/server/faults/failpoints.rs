@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rand::RngExt;
 use rand::seq::{IndexedMutRandom, SliceRandom};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -15,20 +16,28 @@ use super::nemesis::heal;
 use super::{FLAGS, Trial};
 use crate::support::{Cluster, PATIENCE, connect, files_under, number_setting};
 
-/// Read from the source, so that none can be forgotten here.
+/// Some steps are rare, so several are armed at a time.
+const ARMED_AT_ONCE: usize = 12;
+
+/// Read from the source, so that none can be forgotten here. Their names look like "split.after_pause".
 fn failpoints() -> Vec<String> {
     let crates = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    let is_name = |text: &&str| {
+        [".before_", ".during_", ".after_"]
+            .iter()
+            .any(|word| text.contains(word))
+            && text
+                .chars()
+                .all(|letter| letter.is_ascii_lowercase() || "._".contains(letter))
+    };
     let mut names = BTreeSet::new();
     for path in files_under(crates, "rs") {
         let source = fs::read_to_string(path).unwrap();
-        let calls = source.split(concat!("failpoint::", "pass(\"")).skip(1);
-        names.extend(
-            calls
-                .filter_map(|call| call.split('"').next())
-                .map(str::to_owned),
-        );
+        names.extend(source.split('"').filter(is_name).map(str::to_owned));
     }
-    assert!(names.len() > 10, "{names:?}");
+    // No running node passes those of `albireo recover`.
+    names.retain(|name| !name.starts_with("recover."));
+    assert!(names.len() > 40, "{names:?}");
     names.into_iter().collect()
 }
 
@@ -59,60 +68,54 @@ async fn keep_loading(nodes: Vec<Config>) {
     }
 }
 
-/// Returns once a node has crashed there. Any may be the one, and sometimes all are.
-async fn crash_at(trial: &mut Trial, name: &str) {
-    let (crash, deadline) = (
-        format!("crashing at failpoint {name}\n"),
-        Instant::now() + PATIENCE * 2,
-    );
-    loop {
-        for node in &trial.cluster.nodes {
+/// Arms `names` on one node or on all, and returns once a node has crashed, or none has for a while.
+async fn crash_at_any(trial: &mut Trial, names: &[String]) {
+    let nodes = &mut trial.cluster.nodes;
+    let only = trial.random.random_range(0..2 * nodes.len());
+    for node in nodes.get(only..=only).unwrap_or(nodes) {
+        for name in names {
             node.http("POST", "/faults", &json!({"crash_at": name}).to_string())
                 .ok();
         }
-        let started = Instant::now();
-        while started.elapsed() < Duration::from_secs(5) {
-            if !trial.cluster.nodes.iter_mut().all(|node| node.is_running()) {
-                let has_crashed = trial
-                    .cluster
-                    .nodes
-                    .iter()
-                    .any(|node| node.log().contains(&crash));
-                return assert!(has_crashed, "a node ended, and not at {name}");
-            }
-            sleep(Duration::from_millis(5)).await;
+    }
+    let started = Instant::now();
+    while nodes.iter_mut().all(|node| node.is_running()) {
+        if started.elapsed() > Duration::from_secs(4) {
+            // Some steps are taken only to clean up after a failure.
+            nodes.choose_mut(&mut trial.random).unwrap().kill();
+            return sleep(Duration::from_secs(2)).await;
         }
-        assert!(Instant::now() < deadline, "no node passes {name}");
-        // Some steps are taken only to clean up after a failure.
-        let victim = trial.cluster.nodes.choose_mut(&mut trial.random).unwrap();
-        victim.kill();
-        sleep(Duration::from_secs(2)).await;
-        victim.spawn();
+        sleep(Duration::from_millis(5)).await;
+    }
+    for node in nodes {
+        assert!(node.is_running() || node.latest_log().contains("crashing at failpoint"));
     }
 }
 
-/// `FAULTS_FAILPOINTS` says how many are tried, and `FAULTS_ONLY` how their names start.
+/// Goes on until nodes have crashed at `FAULTS_FAILPOINTS` different steps, or no new one is reached for minutes.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_crash_at_any_step_loses_nothing() {
     let mut trial = Trial::start(Cluster::start_with(4, &FLAGS).await, None).await;
     trial.keep_steering(Duration::from_millis(10));
-    let nodes = trial
-        .cluster
-        .nodes
-        .iter()
-        .map(|node| node.config())
-        .collect();
-    trial.background.spawn(keep_loading(nodes));
-    let mut names = failpoints();
-    let prefix = std::env::var("FAULTS_ONLY").unwrap_or_default();
-    names.retain(|name| name.starts_with(&prefix));
-    names.shuffle(&mut trial.random);
-    names.truncate(number_setting("FAULTS_FAILPOINTS", 8) as usize);
-    for name in names {
-        eprintln!("crashing at {name}");
-        crash_at(&mut trial, &name).await;
+    let nodes = trial.cluster.nodes.iter().map(|node| node.config());
+    trial.background.spawn(keep_loading(nodes.collect()));
+    let mut left = failpoints();
+    let (total, wanted) = (left.len(), number_setting("FAULTS_FAILPOINTS", 10) as usize);
+    let mut last_crash = Instant::now();
+    while total - left.len() < wanted.min(total) && last_crash.elapsed() < PATIENCE {
+        left.shuffle(&mut trial.random);
+        crash_at_any(&mut trial, &left[..ARMED_AT_ONCE.min(left.len())]).await;
         heal(&mut trial.cluster);
+        let logs: String = trial.cluster.nodes.iter().map(|node| node.log()).collect();
+        for name in left.extract_if(.., |name| {
+            logs.contains(&format!("crashing at failpoint {name}\n"))
+        }) {
+            eprintln!("crashed at {name}");
+            last_crash = Instant::now();
+        }
         trial.workload.progress(10).await;
     }
+    eprintln!("{} of {total} steps were not reached: {left:?}", left.len());
+    assert!(total - left.len() >= wanted.min(total * 3 / 4));
     trial.finish().await;
 }

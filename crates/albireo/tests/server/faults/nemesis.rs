@@ -110,8 +110,11 @@ pub fn heal(cluster: &mut Cluster) {
     for node in &mut cluster.nodes {
         if node.is_running() {
             node.signal(Signal::CONT);
-            // One that crashes at a failpoint just now needs no healing.
-            node.http("POST", "/faults", "\"heal\"").ok();
+            // One that does not answer is crashing at a failpoint.
+            let response = node.http("POST", "/faults", "\"heal\"");
+            if !response.is_ok_and(|response| response.starts_with("HTTP/1.0 200")) {
+                node.wait_for_exit();
+            }
         }
     }
     cluster.start_stopped_nodes();

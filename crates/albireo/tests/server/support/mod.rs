@@ -136,7 +136,7 @@ impl Node {
                 Err(RecvTimeoutError::Timeout) => panic!("the node does not get ready"),
                 Err(RecvTimeoutError::Disconnected) => {
                     assert!(!process.wait().unwrap().success());
-                    return Err(self.log().split_off(self.earlier_log));
+                    return Err(self.latest_log());
                 }
             }
         }
@@ -188,6 +188,11 @@ impl Node {
 
     pub fn log(&self) -> String {
         fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    /// What the node has logged since it last started.
+    pub fn latest_log(&self) -> String {
+        self.log().split_off(self.earlier_log)
     }
 
     pub fn port(&self) -> u16 {
