@@ -257,7 +257,7 @@ fn add_column(random: &mut StdRng, table: &mut Table) {
 
 #[test]
 fn scans_equal_the_row_store() {
-    let seeds = std::env::var("ALBIREO_TEST_SEEDS").map_or(15, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("ALBIREO_SEEDS").map_or(15, |seeds| seeds.parse().unwrap());
     let (mut scans, mut scans_from_rows) = (0, 0);
     for seed in 0..seeds {
         println!("seed {seed}");

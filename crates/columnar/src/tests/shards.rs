@@ -404,7 +404,7 @@ impl Model {
 
 #[test]
 fn scans_of_any_shards_equal_their_logs() {
-    let seeds = std::env::var("ALBIREO_TEST_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("ALBIREO_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
     let (mut scans, mut scans_from_rows) = (0, 0);
     for seed in 0..seeds {
         println!("seed {seed}");

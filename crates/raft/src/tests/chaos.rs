@@ -1,6 +1,6 @@
 //! Writes and reads under random faults. A seed fixes the faults, though not the threads' schedule.
 //!
-//! `ALBIREO_RAFT_SEEDS=0..100` runs more seeds.
+//! `ALBIREO_SEEDS=100` runs more seeds.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -224,9 +224,8 @@ async fn run(seed: u64) {
 
 #[tokio::test]
 async fn faults_lose_double_and_reorder_nothing_and_no_read_is_stale() {
-    let seeds = std::env::var("ALBIREO_RAFT_SEEDS").unwrap_or("0..1".into());
-    let (first, end) = seeds.split_once("..").unwrap();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    let seeds = std::env::var("ALBIREO_SEEDS").map_or(1, |seeds| seeds.parse().unwrap());
+    for seed in 0..seeds {
         run(seed).await;
     }
 }

@@ -315,7 +315,7 @@ impl Model {
 
 #[test]
 fn shards_keep_every_version_through_splits_and_moves() {
-    let seeds = std::env::var("ALBIREO_TEST_SEEDS").map_or(4, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("ALBIREO_SEEDS").map_or(4, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         println!("seed {seed}");
         let mut model = Model::new(seed);
