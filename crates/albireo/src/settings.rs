@@ -180,6 +180,14 @@ impl Settings {
         placement.balances = given.balance.or(file.balance).unwrap_or(true);
 
         let peer_listen = address("peer-listen", given.peer_listen.or(file.peer_listen), 7432)?;
+        let is_remote = |peer: &String| {
+            peer.to_socket_addrs()
+                .is_ok_and(|mut found| found.all(|address| !address.ip().is_loopback()))
+        };
+        ensure!(
+            advertise.is_some() || !peer_listen.ip().is_loopback() || !join.iter().any(is_remote),
+            "--join names another machine, which cannot dial {peer_listen}; set --peer-listen to an address that it can"
+        );
         ensure!(
             advertise.is_some() || !peer_listen.ip().is_unspecified(),
             "--peer-listen {peer_listen} is no address that other nodes can dial, so --advertise must give one"

@@ -420,4 +420,16 @@ async fn each_statement_sees_what_another_node_has_just_committed() {
             rows(&other, "COMMIT").await;
         }
     }
+
+    // Nor when a new table takes over a name.
+    rows(&one, "CREATE SCHEMA first").await;
+    rows(&other, "SET search_path = first, public").await;
+    let read = "SELECT n FROM marks WHERE id = 19";
+    for _ in 0..5 {
+        assert_eq!(rows(&other, read).await, ["4"]);
+        rows(&other, "BEGIN; INSERT INTO log VALUES (1)").await;
+        rows(&one, "CREATE TABLE first.marks AS SELECT 19 AS id, 9 AS n").await;
+        assert_eq!(rows(&other, read).await, ["9"]);
+        rows(&other, "COMMIT; DROP TABLE first.marks").await;
+    }
 }

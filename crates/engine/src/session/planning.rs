@@ -254,7 +254,7 @@ fn fields_of(statement: &Statement) -> Option<Arc<[Field]>> {
 impl Session {
     /// Enough to describe a statement. Only a snapshot tells whether another node has changed the catalog.
     pub(super) fn describe_prepared(&mut self, prepared: &Prepared) -> Result<Arc<Planned>> {
-        Ok(self.start_or_continue(prepared, None)?.1)
+        Ok(self.start(prepared, None)?.1)
     }
 
     /// Takes a statement's snapshot, and gives a plan that is right for that snapshot's catalog.

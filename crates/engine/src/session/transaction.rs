@@ -3,21 +3,23 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use albireo_schema::Catalog;
+use albireo_schema::{Catalog, Relation};
 use albireo_sql::IsolationLevel;
 use albireo_txn::{Isolation, Locking, ReadView, Savepoint};
 use albireo_types::{Error, FormatSettings, Oid, Result, SqlState, Timestamp};
 
 use super::{Context, Session, SettingsState};
-use crate::catalog::PendingCatalog;
+use crate::catalog::{Change, Object, PendingCatalog};
 use crate::client::TransactionStatus;
+use crate::fiber;
 use crate::statistics::Observations;
 use crate::store::Access;
 
 /// How long a committed transaction waits to tell other nodes of the statistics that it changed.
 const SHARING_LIMIT: Duration = Duration::from_secs(1);
 
-/// A kept view also stands for the catalog, in which a name may come to mean another table.
+/// A kept view also stands for the catalog, in which a name may come to mean another table. The commit that could
+/// cause that outwaits every kept view.
 const KEPT_VIEW_LIFE: Duration = Duration::from_millis(50);
 
 /// Every statement runs in one: either begun by BEGIN, or ending with the client's message or Sync.
@@ -30,8 +32,10 @@ pub(super) struct Block {
     access: Rc<Access>,
     isolation: Isolation,
     has_snapshot: bool,
-    /// The view of a statement that wrote, and since when it is kept.
-    pub kept_view: Option<(ReadView, Instant)>,
+    /// The view of a statement that wrote.
+    pub kept_view: Option<ReadView>,
+    /// No later than the latest snapshot, if that may be kept.
+    snapshot_asked: Option<Instant>,
     pub started: Timestamp,
     pub catalog: PendingCatalog,
     start: Mark,
@@ -111,6 +115,7 @@ impl Session {
                 isolation,
                 has_snapshot: false,
                 kept_view: None,
+                snapshot_asked: None,
                 started: now(),
                 catalog: PendingCatalog::new(state.engine.catalogs.newest()),
                 start,
@@ -144,10 +149,36 @@ impl Session {
         };
         if result.is_err() {
             self.undo_session_changes(&block.start);
+        } else if self.may_hide_a_table(block.catalog.changes()) {
+            fiber::wait(tokio::time::sleep(2 * KEPT_VIEW_LIFE));
         }
         self.state.settings.borrow_mut().commit();
         self.record_observations();
         result
+    }
+
+    /// Whether a committed relation has the name of a table in another schema, which may follow it in a search path.
+    fn may_hide_a_table(&self, changes: &[Change]) -> bool {
+        let engine = &self.state.engine;
+        if changes.is_empty() || engine.database.master().members().len() == 1 {
+            return false;
+        }
+        let catalog = engine.catalogs.newest();
+        changes.iter().any(|change| {
+            let (own, name) = match change {
+                Change::Put(Object::Table(table)) => (table.namespace, &table.name),
+                Change::Put(Object::View(view)) => (view.namespace, &view.name),
+                Change::Put(Object::Sequence(sequence)) => (sequence.namespace, &sequence.name),
+                _ => return false,
+            };
+            let mut others = catalog.namespaces().filter(|other| other.oid != own);
+            others.any(|other| {
+                matches!(
+                    catalog.relation_in(other.oid, name),
+                    Some(Relation::Table(_))
+                )
+            })
+        })
     }
 
     /// A report that follows a load should not be planned for an empty table, whichever node it goes to.
@@ -249,13 +280,16 @@ impl Session {
             block.access.transaction().set_isolation(block.isolation)?;
             session.settings.borrow_mut().note_snapshot();
         }
+        let may_keep = block.isolation == Isolation::ReadCommitted
+            && !session.engine.database.master().is_leader();
+        (block.kept_view, block.snapshot_asked) = (None, may_keep.then(Instant::now));
         let view = block.access.start_statement()?;
         if first || block.isolation == Isolation::ReadCommitted {
             block
                 .catalog
                 .rebase(session.engine.catalog_at(&block.access, &view)?);
         }
-        (block.has_snapshot, block.kept_view) = (true, None);
+        block.has_snapshot = true;
         let started = if first { block.started } else { now() };
         Ok(self.context(view, false, started))
     }
@@ -263,11 +297,9 @@ impl Session {
     /// Under READ COMMITTED each statement asks the master for a snapshot, which on most nodes is a round
     /// trip. One that depends only on rows that it locks, or has written, can do without.
     pub(super) fn keep_view(&mut self, context: &Context) {
-        if context.isolation == Isolation::ReadCommitted
-            && !context.has_old_view
-            && !context.engine().database.master().is_leader()
-        {
-            self.block().kept_view = Some((context.view.clone(), Instant::now()));
+        let block = self.block();
+        if block.snapshot_asked.is_some() && !context.has_old_view {
+            block.kept_view = Some(context.view.clone());
         }
     }
 
@@ -275,8 +307,11 @@ impl Session {
     pub(super) fn kept_snapshot(&mut self) -> Option<Context> {
         let is_pessimistic = self.settings().locking == Locking::Pessimistic;
         let block = self.block();
-        let (view, _) = (block.kept_view.as_ref())
-            .filter(|(_, since)| is_pessimistic && since.elapsed() < KEPT_VIEW_LIFE)?;
+        let is_recent = block.snapshot_asked?.elapsed() < KEPT_VIEW_LIFE;
+        let view = block
+            .kept_view
+            .as_ref()
+            .filter(|_| is_pessimistic && is_recent)?;
         let view = block.access.transaction().start_step(view);
         Some(self.context(view, true, now()))
     }
