@@ -123,8 +123,10 @@ fn every_function_is_documented() {
         .collect_vec();
     let names = REGISTRY.functions.keys().chain(REGISTRY.aggregates.keys());
     let names = names.chain(REGISTRY.set_functions.keys());
-    let is_callable =
-        |name: &&&str| name.starts_with(char::is_alphabetic) && !name.starts_with("syntax.");
+    // Those that only syntax or a plan reaches have names that are no identifiers.
+    let is_callable = |name: &&&str| {
+        name.starts_with(char::is_alphabetic) && !name.starts_with("syntax.") && !name.contains(' ')
+    };
     let undocumented = names
         .filter(is_callable)
         .filter(|name| !words.contains(name))
