@@ -433,3 +433,39 @@ async fn each_statement_sees_what_another_node_has_just_committed() {
         rows(&other, "COMMIT; DROP TABLE first.marks").await;
     }
 }
+
+#[tokio::test]
+async fn an_upsert_that_loses_its_lock_reports_no_duplicate() {
+    let node = Node::start();
+    let [upserter, holder, rival] = [
+        node.connect().await,
+        node.connect().await,
+        node.connect().await,
+    ];
+    // A split loses the shard's locks. It leaves key 5 in the old shard, or puts it in the new one.
+    for (table, split_at) in [("stays", 9), ("moves", 3)] {
+        let create = format!(
+            "CREATE TABLE {table} (id int PRIMARY KEY, code int UNIQUE) WITH (shard_by = 'range(id)')"
+        );
+        rows(&holder, &create).await;
+        rows(
+            &holder,
+            &format!("BEGIN; INSERT INTO {table} VALUES (1, 1)"),
+        )
+        .await;
+        let upsert = format!("INSERT INTO {table} VALUES (5, 1) ON CONFLICT DO NOTHING");
+        let take_the_key = async {
+            until(&rival, "SELECT lock_waiters = 1 FROM albireo.nodes").await;
+            rows(
+                &rival,
+                &format!("SELECT albireo.split_shard('{table}', '{split_at}')"),
+            )
+            .await;
+            rows(&rival, &format!("INSERT INTO {table} VALUES (5, 2)")).await;
+            rows(&holder, "ROLLBACK").await;
+        };
+        let (upserted, ()) = tokio::join!(upserter.batch_execute(&upsert), take_the_key);
+        assert_eq!(state(upserted), "40001");
+        assert_eq!(rows(&rival, &format!("TABLE {table}")).await, ["5|2"]);
+    }
+}

@@ -80,9 +80,7 @@ impl<'a> Inserter<'a> {
         loop {
             let before = access.transaction().savepoint();
             let Some(conflict) = self.find_conflict(executor.context, on_conflict)? else {
-                self.writer.insert(&self.row)?;
-                // The next row may conflict with this one.
-                self.writer.flush()?;
+                self.insert_without_conflict(on_conflict)?;
                 return Ok(true);
             };
             if conflict.change == Change::ByOthers && !executor.read_committed() {
@@ -105,6 +103,25 @@ impl<'a> Inserter<'a> {
             executor.require_not_own(&self.node.table, &conflict.row_key)?;
             // The row has left the key that was locked, and must be free to come back.
             access.transaction().rollback_to(before);
+        }
+    }
+
+    fn insert_without_conflict(&mut self, on_conflict: &OnConflict) -> Result<()> {
+        // The next row may conflict with this one.
+        let stored = self
+            .writer
+            .insert(&self.row)
+            .and_then(|()| self.writer.flush());
+        let indexes = &self.node.table.indexes;
+        let is_arbiter = |index: &Index| {
+            (on_conflict.arbiters.iter()).any(|&position| indexes[position].oid == index.oid)
+        };
+        match &self.writer.duplicate {
+            // The lock on that key was lost with its shard's leader, and somebody has taken the key since.
+            Some(duplicate) if stored.is_err() && is_arbiter(duplicate.index) => {
+                Err(concurrent_change(true))
+            }
+            _ => stored,
         }
     }
 

@@ -35,19 +35,20 @@ fn failpoints() -> Vec<String> {
         let source = fs::read_to_string(path).unwrap();
         names.extend(source.split('"').filter(is_name).map(str::to_owned));
     }
-    // No running node passes those of `albireo recover`.
-    names.retain(|name| !name.starts_with("recover."));
+    // The patterns above are no names, and no running node passes those of `albireo recover`.
+    names.retain(|name| !name.starts_with('.') && !name.starts_with("recover."));
     assert!(names.len() > 40, "{names:?}");
     names.into_iter().collect()
 }
 
 /// Takes the paths that small transactions do not: bulk loads, and the making and dropping of dataspaces.
 async fn keep_loading(nodes: Vec<Config>) {
+    // A column copy of so many rows in the trial's tiny segments would take longer than a node lives.
     let statements = [
-        "CREATE TABLE loaded (id int) WITH (shard_by = 'hash(id)', shards = 2, dataspace = 'exclusive')",
+        "DROP TABLE IF EXISTS loaded",
+        "CREATE TABLE loaded (id int) WITH (shard_by = 'hash(id)', shards = 2, dataspace = 'exclusive', storage = 'row')",
         "INSERT INTO loaded SELECT generate_series(1, 70000)",
         "SELECT 1 / (count(*) % 70000 = 0)::int FROM loaded",
-        "DROP TABLE loaded",
     ];
     for node in nodes.iter().cycle() {
         let load = async {
