@@ -295,10 +295,7 @@ impl Transaction {
             if !matches!(is_duplicate, Ok(false)) {
                 log.truncate(length);
                 self.buffer.write_bytes = charged;
-                is_duplicate?;
-                // The duplicate may be the work of someone whom a lost lock would have stopped.
-                self.locks.require_none_lost()?;
-                return Ok(Some(index));
+                return is_duplicate.map(|_| Some(index));
             }
             log.push(self.step, key, Some(value));
         }

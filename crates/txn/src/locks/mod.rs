@@ -27,7 +27,7 @@ use albireo_shard::{
     TransactionId,
 };
 use albireo_storage::{Bounds, Entries, KeyRange, Keyspace};
-use albireo_types::{CommitTs, Error, NodeId, Result, ShardId, SqlState};
+use albireo_types::{CommitTs, NodeId, Result, ShardId};
 use futures::future::join_all;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
@@ -189,19 +189,6 @@ impl Transaction {
 }
 
 impl Locks {
-    pub fn require_none_lost(&self) -> Result<()> {
-        if self
-            .stakes
-            .iter()
-            .any(|stake| stake.is_lost && stake.records > 0)
-        {
-            let message =
-                "could not serialize access because locks were lost with a shard's leader";
-            return Err(Error::new(SqlState::SERIALIZATION_FAILURE, message));
-        }
-        Ok(())
-    }
-
     fn register(&mut self, database: &Database, floor: Arc<Snapshot>) {
         assert!(
             self.latest_snapshot > CommitTs::MIN,
